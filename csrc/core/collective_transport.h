@@ -1,0 +1,31 @@
+// The transport over a collective library: reduce-scatter, update, all-gather; or allreduce,
+// update.
+#pragma once
+
+#include <memory>
+
+#include "core/transport.h"
+
+namespace fastdp {
+
+// In-place collectives on device memory. Each starts after the device's work so far, and the
+// device's work after wait() sees its result. Where `data` has parts, they are equal in size
+// and in rank order.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+  // Sums. The other ranks' parts are left undefined.
+  virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
+  virtual void all_reduce(const Buffer& data, DType dtype) = 0;
+  virtual void all_gather(const Buffer& data) = 0;
+  // From rank 0.
+  virtual void broadcast(const Buffer& data) = 0;
+  virtual void wait() = 0;
+  virtual void abort(const std::string& reason) noexcept = 0;
+};
+
+std::shared_ptr<Transport> make_collective_transport(std::shared_ptr<Device> device,
+                                                     const Plan& plan, int rank,
+                                                     std::shared_ptr<Communicator> communicator);
+
+}  // namespace fastdp

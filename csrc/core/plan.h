@@ -1,0 +1,84 @@
+// Which parameters share a bucket, which rank owns which elements, and where everything lies.
+//
+//   bucket   | parameter 2  .| parameter 1          ..| parameter 0 .......|     . is padding
+//   shards   | rank 0               | rank 1               | rank 2        |     equal in size
+//
+// A piece is the part of one parameter that lies in one shard. Parameters and shards both start on
+// 256-byte boundaries, so pieces do too.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace fastdp {
+
+inline constexpr int64_t kAlignment = 256;
+
+enum class Role {
+  kLocal,       // this rank's own: neither averaged nor compared
+  kWatched,     // frozen: only compared across ranks
+  kReplicated,  // every rank gets the averaged gradient and updates all of it
+  kSharded,     // each element is summed and updated by its owner alone
+};
+
+struct ParameterSpec {
+  std::string name;
+  int64_t count;
+  DType dtype;
+  Role role;
+  int states;  // values per element that its rule keeps; matters only if sharded
+};
+
+struct Piece {
+  int owner;
+  int64_t in_parameter;  // elements from the start of the parameter
+  int64_t in_shard;      // elements from the start of the owner's shard
+  int64_t count;
+};
+
+struct Placement {
+  int bucket = -1;     // none for local and watched parameters
+  int64_t offset = 0;  // elements from the start of the bucket
+  std::vector<Piece> pieces;
+};
+
+struct Bucket {
+  DType dtype;
+  bool sharded;
+  std::vector<int> parameters;
+  int64_t count = 0;  // with padding
+  int64_t shard_count = 0;
+  // Byte offsets into the three arenas. Only sharded buckets have weights and state there.
+  int64_t gradient_offset = 0;
+  int64_t weight_offset = 0;
+  int64_t state_offset = 0;
+  // The state of a shard is `planes` arrays of `plane_bytes`: the master if any, then the rule's.
+  int planes = 0;
+  int64_t plane_bytes = 0;
+
+  int64_t bytes() const { return count * size_of(dtype); }
+  int64_t shard_bytes() const { return shard_count * size_of(dtype); }
+};
+
+// Equal arguments give equal plans, so ranks that compared their models need not compare this.
+struct Plan {
+  Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes, bool master_weights);
+
+  bool has_master(DType dtype) const { return master_weights && dtype != DType::kFloat32; }
+  DType state_dtype(DType dtype) const { return master_weights ? DType::kFloat32 : dtype; }
+  int size() const { return static_cast<int>(parameters.size()); }
+
+  std::vector<ParameterSpec> parameters;
+  int ranks;
+  bool master_weights;
+  std::vector<Placement> placements;
+  std::vector<Bucket> buckets;  // in the order in which they leave, on every rank
+  int64_t gradient_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t state_bytes = 0;  // per rank
+};
+
+}  // namespace fastdp
