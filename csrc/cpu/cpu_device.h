@@ -1,0 +1,45 @@
+// The CPU as a device: it cuts tasks into chunks and runs them on OpenMP's threads.
+#pragma once
+
+#include "core/device.h"
+#include "cpu/kernels.h"
+
+namespace fastdp::cpu {
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const Kernels& kernels = chosen_kernels()) : kernels_(kernels) {}
+
+  // Results do not depend on it.
+  void set_threads(int threads) { threads_ = threads; }
+  const char* kernels_name() const { return kernels_.name; }
+
+  bool asynchronous() const override { return false; }
+  Buffer allocate(int64_t bytes) override;
+  void follow(Stream) override {}
+  void lead(Stream) override {}
+  void finish() override {}
+  void check() override {}
+  void zero(void* to, int64_t bytes) override;
+  void copy(void* to, const void* from, int64_t bytes) override;
+  void upload(void* to, const void* host, int64_t bytes) override { copy(to, host, bytes); }
+  void download(void* host, const void* from, int64_t bytes) override { copy(host, from, bytes); }
+  void sum(DType dtype, const std::vector<SumTask>& tasks) override;
+  void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) override;
+  void checksum(const std::vector<ChecksumTask>& tasks) override;
+  void update(const UpdateBatch& batch) override { update(batch, {}); }
+  void compare(const Board& board, int64_t words, const Explain& explain) override;
+
+  // A replica that was unlike the task's weight before the update, if `replica` is not -1.
+  struct Unlike {
+    int parameter = -1;
+    int replica = -1;
+  };
+  Unlike update(const UpdateBatch& batch, const Replicas& replicas);
+
+ private:
+  const Kernels& kernels_;
+  int threads_ = 1;
+};
+
+}  // namespace fastdp::cpu

@@ -1,0 +1,29 @@
+#include <immintrin.h>
+
+#include "cpu/loops.h"
+
+namespace fastdp::cpu {
+namespace {
+
+struct Avx2 {
+  static constexpr int kLanes = 8;
+  using Floats = float __attribute__((vector_size(32)));
+  using Words = uint32_t __attribute__((vector_size(32)));
+  using Halves = uint16_t __attribute__((vector_size(16)));
+
+  static Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+  static Floats widen_half(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+  static Halves narrow_half(Floats x) {
+    return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  }
+  static bool any(Words x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
+  static bool any(Halves x) { return !_mm_testz_si128((__m128i)x, (__m128i)x); }
+  static void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
+  static void fence() { _mm_sfence(); }
+};
+
+}  // namespace
+
+constexpr Kernels kAvx2 = Loops<Avx2>::table("avx2");
+
+}  // namespace fastdp::cpu

@@ -1,0 +1,31 @@
+#include <immintrin.h>
+
+#include "cpu/loops.h"
+
+namespace fastdp::cpu {
+namespace {
+
+// The zero-masking forms avoid a false "uninitialized" warning in GCC 12's plain ones.
+struct Avx512 {
+  static constexpr int kLanes = 16;
+  static constexpr __mmask16 kAll = 0xffff;
+  using Floats = float __attribute__((vector_size(64)));
+  using Words = uint32_t __attribute__((vector_size(64)));
+  using Halves = uint16_t __attribute__((vector_size(32)));
+
+  static Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
+  static Floats widen_half(Halves x) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)x); }
+  static Halves narrow_half(Floats x) {
+    return (Halves)_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT);
+  }
+  static bool any(Words x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
+  static bool any(Halves x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
+  static void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
+  static void fence() { _mm_sfence(); }
+};
+
+}  // namespace
+
+constexpr Kernels kAvx512 = Loops<Avx512>::table("avx512");
+
+}  // namespace fastdp::cpu

@@ -1,0 +1,90 @@
+// A vector of floats for the update rules, and its conversions to and from the stored types.
+//
+// `Isa` is defined in an unnamed namespace by each kernels_*.cpp, which keeps everything that is
+// instantiated here private to the file that was compiled for that instruction set. It supplies:
+//   kLanes; the vector types Floats, Words (32-bit) and Halves (16-bit);
+//   square_root(Floats); widen_half(Halves); narrow_half(Floats); any(bits), true unless all zero;
+//   stream(to, Floats), an aligned store past the cache; and fence(), which orders such stores.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/dtype.h"
+#include "rules/scalars.h"
+
+namespace fastdp::cpu {
+
+template <class Isa>
+struct Lanes {
+  using Floats = typename Isa::Floats;
+  Floats v;
+
+  Lanes() = default;
+  FASTDP_INLINE Lanes(Floats value) : v(value) {}
+  FASTDP_INLINE Lanes(float value) : v(value - Floats{}) {}
+
+  friend FASTDP_INLINE Lanes operator+(Lanes a, Lanes b) { return a.v + b.v; }
+  friend FASTDP_INLINE Lanes operator-(Lanes a, Lanes b) { return a.v - b.v; }
+  friend FASTDP_INLINE Lanes operator*(Lanes a, Lanes b) { return a.v * b.v; }
+  friend FASTDP_INLINE Lanes operator/(Lanes a, Lanes b) { return a.v / b.v; }
+  friend FASTDP_INLINE Lanes square_root(Lanes a) { return Isa::square_root(a.v); }
+  friend FASTDP_INLINE Lanes larger(Lanes old, Lanes next) {
+    return next.v < old.v ? old.v : next.v;
+  }
+  friend FASTDP_INLINE Lanes sign_of(Lanes a) {
+    const Floats zero{};
+    return a.v > zero ? zero + 1.0f : a.v < zero ? zero - 1.0f : zero;
+  }
+};
+
+// Moves up to kLanes elements of type T at a time. Lanes past `count` read as zero.
+template <class Isa, class T>
+struct Access {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using Bits = std::conditional_t<sizeof(T) == 4, Words, typename Isa::Halves>;
+
+  static FASTDP_INLINE Bits load_bits(const char* array, int64_t index, int count) {
+    Bits bits{};
+    __builtin_memcpy(&bits, array + index * sizeof(T), count * sizeof(T));
+    return bits;
+  }
+
+  static FASTDP_INLINE void store_bits(char* array, int64_t index, int count, Bits bits) {
+    __builtin_memcpy(array + index * sizeof(T), &bits, count * sizeof(T));
+  }
+
+  static FASTDP_INLINE Lanes<Isa> widen(Bits bits) {
+    if constexpr (std::is_same_v<T, float>) {
+      return (Floats)bits;
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return (Floats)(__builtin_convertvector(bits, Words) << 16);
+    } else {
+      return Isa::widen_half(bits);
+    }
+  }
+
+  // Rounds to nearest, ties to even.
+  static FASTDP_INLINE Bits narrow(Lanes<Isa> value) {
+    if constexpr (std::is_same_v<T, float>) {
+      return (Words)value.v;
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      const Words bits = (Words)value.v;
+      const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      return __builtin_convertvector(value.v == value.v ? rounded : Words{} + 0x7fc0, Bits);
+    } else {
+      return Isa::narrow_half(value.v);
+    }
+  }
+
+  static FASTDP_INLINE Lanes<Isa> load(const char* array, int64_t index, int count) {
+    return widen(load_bits(array, index, count));
+  }
+
+  static FASTDP_INLINE void store(char* array, int64_t index, int count, Lanes<Isa> value) {
+    store_bits(array, index, count, narrow(value));
+  }
+};
+
+}  // namespace fastdp::cpu

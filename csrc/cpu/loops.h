@@ -1,0 +1,155 @@
+// The kernels' loops, for any instruction set. See lanes.h for what `Isa` supplies.
+//
+// Tasks are taken by value: the compiler then knows that no store can change them.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/lanes.h"
+
+#define FASTDP_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace fastdp::cpu {
+
+template <class Isa>
+struct Loops {
+  using Vector = Lanes<Isa>;
+  static constexpr int kLanes = Isa::kLanes;
+
+  // Calls body(index, lanes in use). The tail runs the same code as the rest, on padded vectors.
+  template <class Body>
+  static FASTDP_INLINE void for_each_vector(int64_t count, Body body) {
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+    if (i < count) body(i, static_cast<int>(count - i));
+  }
+
+  static FASTDP_INLINE float factor_of(const Sources& from) {
+    return from.pending ? from.scale * *from.pending : from.scale;
+  }
+
+  template <class T>
+  static FASTDP_INLINE Vector total(const Sources& from, int64_t i, int n) {
+    if (from.count == 0) return 0.0f;
+    Vector sum = Access<Isa, T>::load(from.first, i, n);
+    for (int s = 1; s < from.count; ++s) {
+      sum = sum + Access<Isa, T>::load(from.first + s * from.stride, i, n);
+    }
+    return sum;
+  }
+
+  template <class T>
+  static void sum(const SumTask task, bool bypass_cache) {
+    using Elements = Access<Isa, T>;
+    const float factor = factor_of(task.from), keep = task.keep ? *task.keep : 0.0f;
+    const bool streaming = std::is_same_v<T, float> && bypass_cache && !task.keep &&
+                           reinterpret_cast<uintptr_t>(task.to) % sizeof(Vector) == 0;
+    for_each_vector(task.count, [&](int64_t i, int n) FASTDP_INLINE_LAMBDA {
+      Vector value = total<T>(task.from, i, n) * factor;
+      if (task.keep) value = keep * Elements::load(task.to, i, n) + value;
+      if (streaming && n == kLanes) {
+        Isa::stream(reinterpret_cast<float*>(task.to) + i, value.v);
+      } else {
+        Elements::store(task.to, i, n, value);
+      }
+    });
+    if (streaming) Isa::fence();
+  }
+
+  // Element i always goes to partial sum i % 16, so the result does not depend on kLanes.
+  template <class T>
+  static double sum_squares(const SquaresTask task) {
+    constexpr int kPartials = 16;
+    double partials[kPartials] = {};
+    const float factor = factor_of(task.from);
+    const auto add = [&](int64_t i, int n, int first) FASTDP_INLINE_LAMBDA {
+      const Vector value = total<T>(task.from, i, n) * factor;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        partials[first + lane] += double{value.v[lane]} * double{value.v[lane]};
+      }
+    };
+    int64_t i = 0;
+    for (; i + kPartials <= task.count; i += kPartials) {
+      for (int first = 0; first < kPartials; first += kLanes) add(i + first, kLanes, first);
+    }
+    double result = 0;
+    for (const double partial : partials) result += partial;
+    for (; i < task.count; ++i) {
+      const double value = (total<T>(task.from, i, 1) * factor).v[0];
+      result += value * value;
+    }
+    return result;
+  }
+
+  static uint64_t checksum(const ChecksumTask& task, int64_t first_word) {
+    const auto term = [&](int64_t index, int64_t bytes) FASTDP_INLINE_LAMBDA {
+      uint32_t word = 0;
+      __builtin_memcpy(&word, task.data + 4 * index, bytes);
+      return checksum_term(word, first_word + index);
+    };
+    const int64_t words = task.bytes / 4;
+    uint64_t result = task.bytes % 4 ? term(words, task.bytes % 4) : 0;
+    for (int64_t index = 0; index < words; ++index) result += term(index, 4);
+    return result;
+  }
+
+  // The one kernel: sum the sources, scale, decay, update, write the destinations.
+  template <class Formula, class Weight, class State>
+  static int update(const UpdateTask task, const Replicas replicas) {
+    using Weights = Access<Isa, Weight>;
+    using States = Access<Isa, State>;
+    using Bits = typename Weights::Bits;
+    constexpr bool kMaster = !std::is_same_v<Weight, State>;
+    char* const master = reinterpret_cast<char*>(task.master);
+    const float factor = factor_of(task.gradient);
+    int unlike = -1;
+
+    for_each_vector(task.count, [&](int64_t i, int n) FASTDP_INLINE_LAMBDA {
+      const Bits before = Weights::load_bits(task.weight, i, n);
+      Vector w = Weights::widen(before);
+      if constexpr (kMaster) {
+        const Vector precise = States::load(master, i, n);
+        w = Weights::widen(Weights::narrow(precise)).v == w.v ? precise.v : w.v;
+      }
+      Vector h[kMaxStates];
+      for (int k = 0; k < Formula::kStates; ++k) h[k] = States::load(task.state[k], i, n);
+
+      w = rules::updated<Formula>(task.scalars, w, total<Weight>(task.gradient, i, n) * factor, h);
+
+      for (int k = 0; k < Formula::kStates; ++k) States::store(task.state[k], i, n, h[k]);
+      if constexpr (kMaster) States::store(master, i, n, w);
+      const Bits after = Weights::narrow(w);
+      Weights::store_bits(task.weight, i, n, after);
+      for (int r = 0; r < replicas.count; ++r) {
+        // A store fetches the line anyway, so looking at it first costs no memory traffic.
+        char* replica = task.weight + replicas.offsets[r];
+        if (Isa::any(Weights::load_bits(replica, i, n) ^ before)) unlike = r;
+        Weights::store_bits(replica, i, n, after);
+      }
+    });
+    return unlike;
+  }
+
+  static constexpr Kernels table(const char* name) {
+    return {
+        name,
+        [](DType dtype, const SumTask& task, bool bypass_cache) {
+          visit_dtype(dtype, [&](auto element) { sum<decltype(element)>(task, bypass_cache); });
+        },
+        [](DType dtype, const SquaresTask& task) {
+          return visit_dtype(dtype,
+                             [&](auto element) { return sum_squares<decltype(element)>(task); });
+        },
+        checksum,
+        [](rules::FormulaId id, DType dtype, bool master, const UpdateTask& task,
+           const Replicas& replicas) {
+          return rules::visit_formula(id, [&](auto formula) {
+            return visit_precision(dtype, master, [&](auto weight, auto state) {
+              return update<decltype(formula), decltype(weight), decltype(state)>(task, replicas);
+            });
+          });
+        },
+    };
+  }
+};
+
+}  // namespace fastdp::cpu
