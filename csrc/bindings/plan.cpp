@@ -1,0 +1,57 @@
+#include "core/plan.h"
+
+#include "bindings/bindings.h"
+
+namespace fastdp::bindings {
+
+void bind_plan(py::module_& module) {
+  py::enum_<DType>(module, "DType")
+      .value("FLOAT32", DType::kFloat32)
+      .value("BFLOAT16", DType::kBFloat16)
+      .value("FLOAT16", DType::kFloat16)
+      .value("BYTE", DType::kByte);
+
+  py::enum_<Role>(module, "Role")
+      .value("LOCAL", Role::kLocal)
+      .value("WATCHED", Role::kWatched)
+      .value("REPLICATED", Role::kReplicated)
+      .value("SHARDED", Role::kSharded);
+
+  py::class_<ParameterSpec>(module, "ParameterSpec")
+      .def(py::init<std::string, int64_t, DType, Role, int>(), "name"_a, "count"_a, "dtype"_a,
+           "role"_a, "states"_a);
+
+  py::class_<Piece>(module, "Piece")
+      .def_readonly("owner", &Piece::owner)
+      .def_readonly("in_parameter", &Piece::in_parameter)
+      .def_readonly("in_shard", &Piece::in_shard)
+      .def_readonly("count", &Piece::count);
+
+  py::class_<Placement>(module, "Placement")
+      .def_readonly("bucket", &Placement::bucket)
+      .def_readonly("offset", &Placement::offset)
+      .def_readonly("pieces", &Placement::pieces);
+
+  py::class_<Bucket>(module, "Bucket")
+      .def_readonly("dtype", &Bucket::dtype)
+      .def_readonly("sharded", &Bucket::sharded)
+      .def_readonly("parameters", &Bucket::parameters)
+      .def_readonly("count", &Bucket::count)
+      .def_readonly("shard_count", &Bucket::shard_count)
+      .def_readonly("gradient_offset", &Bucket::gradient_offset)
+      .def_readonly("weight_offset", &Bucket::weight_offset)
+      .def_readonly("state_offset", &Bucket::state_offset)
+      .def_readonly("planes", &Bucket::planes)
+      .def_readonly("plane_bytes", &Bucket::plane_bytes);
+
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init<std::vector<ParameterSpec>, int, int64_t, bool>(), "specs"_a, "ranks"_a,
+           "bucket_cap_bytes"_a, "master_weights"_a)
+      .def_readonly("placements", &Plan::placements)
+      .def_readonly("buckets", &Plan::buckets)
+      .def_readonly("gradient_bytes", &Plan::gradient_bytes)
+      .def_readonly("weight_bytes", &Plan::weight_bytes)
+      .def_readonly("state_bytes", &Plan::state_bytes);
+}
+
+}  // namespace fastdp::bindings

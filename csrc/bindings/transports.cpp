@@ -1,0 +1,102 @@
+#include "bindings/bindings.h"
+#include "cpu/shared_memory_transport.h"
+#include "cuda/backend.h"
+
+namespace fastdp::bindings {
+namespace {
+
+// Forwards to a Python object with the same methods: that is how Gloo is reached.
+class PythonCommunicator final : public Communicator {
+ public:
+  explicit PythonCommunicator(py::object target) : target_(std::move(target)) {}
+  ~PythonCommunicator() override {
+    py::gil_scoped_acquire gil;
+    target_ = {};
+  }
+
+  void reduce_scatter(const Buffer& data, DType dtype) override {
+    call("reduce_scatter", data, dtype);
+  }
+  void all_reduce(const Buffer& data, DType dtype) override { call("all_reduce", data, dtype); }
+  void all_gather(const Buffer& data) override { call("all_gather", data); }
+  void broadcast(const Buffer& data) override { call("broadcast", data); }
+  void wait() override { call("wait"); }
+  // Gloo cannot be told. The others notice when this process exits.
+  void abort(const std::string&) noexcept override {}
+
+ private:
+  template <class... Arguments>
+  void call(const char* method, Arguments... arguments) {
+    py::gil_scoped_acquire gil;
+    target_.attr(method)(std::move(arguments)...);
+  }
+
+  py::object target_;
+};
+
+Group make_group(int rank, int size, double timeout,
+                 std::function<std::vector<std::string>(py::bytes)> all_gather,
+                 std::function<void(const std::string&)> log) {
+  const auto gather_bytes = [all_gather](const std::string& mine) {
+    py::gil_scoped_acquire gil;
+    return all_gather(py::bytes(mine));
+  };
+  const auto check_signals = [] {
+    py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+  return {rank, size, Seconds(timeout), gather_bytes, std::move(log), check_signals};
+}
+
+std::vector<std::string> supported_cpu_kernels() {
+  std::vector<std::string> names;
+  for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+}  // namespace
+
+void bind_transports(py::module_& module) {
+  py::class_<Group>(module, "Group")
+      .def(py::init(&make_group), "rank"_a, "size"_a, "timeout"_a, "all_gather"_a, "log"_a);
+
+  py::class_<Device, std::shared_ptr<Device>>(module, "Device")
+      .def("check", &Device::check, WithoutGil());
+
+  py::class_<cpu::CpuDevice, Device, std::shared_ptr<cpu::CpuDevice>>(module, "CpuDevice")
+      .def(py::init<>())
+      .def("set_threads", &cpu::CpuDevice::set_threads, "threads"_a)
+      .def_property_readonly("kernels", &cpu::CpuDevice::kernels_name);
+
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def(py::init([](py::object target) -> std::shared_ptr<Communicator> {
+             return std::make_shared<PythonCommunicator>(std::move(target));
+           }),
+           "target"_a);
+
+  py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
+      .def_property_readonly("weights", [](Transport& self) { return self.weights(); })
+      .def_property_readonly("state", [](Transport& self) { return self.state(); })
+      .def_property_readonly("one_sided", [](Transport& self) { return !!self.one_sided(); })
+      .def(
+          "state_of",
+          [](Transport& self, int rank) {
+            if (!self.one_sided()) throw InputError("this transport is not one-sided");
+            return self.one_sided()->state_of(rank);
+          },
+          "rank"_a);
+
+  module.def("supported_cpu_kernels", supported_cpu_kernels);
+  module.def("shared_memory_transport", cpu::make_shared_memory_transport, "device"_a, "plan"_a,
+             "group"_a, WithoutGil());
+  module.def("collective_transport", make_collective_transport, "device"_a, "plan"_a, "rank"_a,
+             "communicator"_a, WithoutGil());
+  module.def("cuda_build", cuda::build_description);
+  module.def("cuda_device", cuda::make_device, "gpu"_a, "group"_a, WithoutGil());
+  module.def("nccl_communicator", cuda::make_nccl_communicator, "device"_a, "group"_a,
+             WithoutGil());
+  module.def("cuda_peer_transport", cuda::make_peer_transport, "device"_a, "plan"_a, "group"_a,
+             WithoutGil());
+}
+
+}  // namespace fastdp::bindings

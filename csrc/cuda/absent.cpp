@@ -1,0 +1,28 @@
+// Stands in for the CUDA back end in a CPU-only build.
+#include "cuda/backend.h"
+
+namespace fastdp::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw InputError(
+      "the model is on a GPU, but this fastdp was built without CUDA. Put the CUDA toolkit's nvcc "
+      "on PATH and rebuild from the source folder: FASTDP_CUDA=1 pip install --force-reinstall "
+      "--no-deps --no-cache-dir .");
+}
+
+}  // namespace
+
+std::string build_description() { return ""; }
+
+std::shared_ptr<Device> make_device(int, const Group&) { refuse(); }
+
+std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device>, const Group&) {
+  refuse();
+}
+
+std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device>, const Plan&, const Group&) {
+  refuse();
+}
+
+}  // namespace fastdp::cuda

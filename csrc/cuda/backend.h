@@ -1,0 +1,26 @@
+// What the CUDA part of the build offers. It names no CUDA type, and a build without CUDA links
+// absent.cpp in its place.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/collective_transport.h"
+
+namespace fastdp::cuda {
+
+// The toolkit and architectures that were built, or "" if none were. Does not start CUDA.
+std::string build_description();
+
+// One GPU with its side stream and watchdog, shared by every engine on `group`.
+std::shared_ptr<Device> make_device(int gpu, const Group& group);
+
+// Collective. `device` must come from make_device.
+std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> device,
+                                                     const Group& group);
+
+// Collective. Throws UnavailableError on every rank unless all can reach each other's memory.
+std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
+                                               const Group& group);
+
+}  // namespace fastdp::cuda
