@@ -1,0 +1,111 @@
+// Every instruction set must give the same bits, and stay inside its arrays at any size and
+// alignment. The values themselves are checked against torch in the Python tests.
+#include <cstring>
+#include <random>
+
+#include "core/hyper.h"
+#include "cpu/kernels.h"
+#include "native/check.h"
+
+namespace fastdp::test {
+namespace {
+
+using Bytes = std::vector<char>;  // of exactly the size needed, so AddressSanitizer guards the end
+
+// Finite values of magnitude about 2^-7 to 2^-1.
+Bytes random_array(std::mt19937& random, DType dtype, int64_t count, bool positive = false) {
+  Bytes bytes(count * size_of(dtype));
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t sign = positive ? 0 : random() & 0x80000000;
+    uint32_t bits = sign | (0x3c000000 + random() % 0x3000000);
+    if (dtype == DType::kBFloat16) bits >>= 16;
+    if (dtype == DType::kFloat16) bits = sign >> 16 | (0x2000 + random() % 0x1800);
+    std::memcpy(&bytes[i * size_of(dtype)], &bits, size_of(dtype));
+  }
+  return bytes;
+}
+
+// Runs all four kernels on the case that `seed` picks, and returns everything that they wrote.
+Bytes run_case(const cpu::Kernels& kernels, unsigned seed) {
+  std::mt19937 random(seed);
+  const auto dtype = static_cast<DType>(random() % 3);
+  const bool master = dtype != DType::kFloat32 && random() % 2;
+  const int64_t count = random() % 100, bytes = count * size_of(dtype);
+  const int sources = 1 + random() % 4, replicas = random() % 3;
+  Hyper hyper{
+      static_cast<Rule>(random() % 8), 0.01, 0.1, random() % 4 ? 0.9 : 0.0, 0.99, 0.1, 1e-3};
+  for (bool* flag :
+       {&hyper.nesterov, &hyper.maximize, &hyper.amsgrad, &hyper.decoupled, &hyper.l1}) {
+    *flag = random() % 2;
+  }
+
+  const float pending = 0.7f;
+  Bytes gradients = random_array(random, dtype, sources * count);
+  const Sources from{gradients.data(), bytes, sources, 1.0f / sources, &pending};
+  Bytes summed = random_array(random, dtype, count);
+  kernels.sum(dtype, {from, summed.data(), random() % 2 ? &pending : nullptr, count}, true);
+  const double squares = kernels.sum_squares(dtype, {from, count, nullptr});
+  const uint64_t checksum = kernels.checksum({summed.data(), bytes, nullptr}, 5);
+
+  Bytes weights = random_array(random, dtype, count), masters(count * 4), states[kMaxStates];
+  std::vector<int64_t> offsets;
+  const Bytes replica = weights;
+  for (int r = 1; r <= replicas; ++r) {
+    weights.insert(weights.end(), replica.begin(), replica.end());
+    offsets.push_back(r * bytes);
+  }
+  weights.shrink_to_fit();
+  UpdateTask task{from, weights.data(), reinterpret_cast<float*>(masters.data()), {}, count, {}, 0};
+  for (int k = 0; k < kMaxStates; ++k) {
+    states[k] = random_array(random, master ? DType::kFloat32 : dtype, count, true);
+    task.state[k] = states[k].data();
+  }
+  for (int step = 1; step <= 3; ++step) {
+    const bool edit = step == 3 && replicas > 0 && count > 0;
+    if (edit) weights.back() ^= 1;
+    task.scalars = hyper.scalars(step);
+    const int unlike =
+        kernels.update(hyper.formula(), dtype, master, task, {offsets.data(), replicas});
+    CHECK(unlike == (edit ? replicas - 1 : -1), kernels.name, " blames ", unlike, ", seed ", seed);
+  }
+  for (const int64_t offset : offsets) {
+    CHECK(std::equal(weights.begin(), weights.begin() + bytes, weights.begin() + offset), seed);
+  }
+
+  Bytes result(16);
+  std::memcpy(&result[0], &squares, 8);
+  std::memcpy(&result[8], &checksum, 8);
+  for (const Bytes* part : {&summed, &weights, &masters, &states[0], &states[1], &states[2]}) {
+    result.insert(result.end(), part->begin(), part->end());
+  }
+  return result;
+}
+
+// Every fp16 value times factors that reach the ties, the subnormals and overflow.
+std::vector<uint16_t> scaled_halves(const cpu::Kernels& kernels) {
+  std::vector<uint16_t> all(1 << 16), scaled(all.size()), result;
+  for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bits;
+  for (const float factor : {1.0f, 0.5f, 1.5f, 1.0005f, 0.3f, 0.001f, 1000.0f}) {
+    const Sources from{reinterpret_cast<char*>(all.data()), 0, 1, factor};
+    kernels.sum(DType::kFloat16, {from, reinterpret_cast<char*>(scaled.data()), nullptr, 1 << 16},
+                false);
+    // A NaN's payload may differ.
+    for (const uint16_t bits : scaled) result.push_back((bits & 0x7fff) > 0x7c00 ? 0x7e00 : bits);
+  }
+  return result;
+}
+
+}  // namespace
+}  // namespace fastdp::test
+
+int main() {
+  using namespace fastdp;
+  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+    for (unsigned seed = 0; seed < 3000; ++seed) {
+      CHECK(test::run_case(*kernels, seed) == test::run_case(cpu::kPortable, seed), kernels->name,
+            " differs from portable with seed ", seed);
+    }
+    CHECK(test::scaled_halves(*kernels) == test::scaled_halves(cpu::kPortable), kernels->name);
+    std::printf("%s: ok\n", kernels->name);
+  }
+}

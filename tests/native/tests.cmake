@@ -1,0 +1,25 @@
+foreach(sanitizer thread address)
+  fastdp_add_engine(fastdp_engine_${sanitizer})
+  target_compile_options(fastdp_engine_${sanitizer} PUBLIC -fsanitize=${sanitizer} -O1 -g1)
+  target_link_options(fastdp_engine_${sanitizer} PUBLIC -fsanitize=${sanitizer})
+  target_include_directories(fastdp_engine_${sanitizer} PUBLIC tests)
+endforeach()
+
+function(fastdp_add_native_test name engine)
+  add_executable(${name} tests/native/${name}.cpp)
+  target_include_directories(${name} PRIVATE tests)
+  target_link_libraries(${name} PRIVATE ${engine})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+fastdp_add_native_test(test_kernels fastdp_engine_address)
+fastdp_add_native_test(test_large_offsets fastdp_engine)
+fastdp_add_native_test(test_peer_protocol fastdp_engine_thread)
+
+# The protocol test must be able to fail: without one of the waits, the sanitizer has to object.
+foreach(counter begin done)
+  add_test(NAME test_peer_protocol_without_${counter} COMMAND test_peer_protocol ${counter})
+  set_tests_properties(test_peer_protocol_without_${counter} PROPERTIES TIMEOUT 300
+    ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 PASS_REGULAR_EXPRESSION "data race")
+endforeach()
