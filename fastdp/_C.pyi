@@ -109,7 +109,6 @@ class Rule(Enum):
     CAFFE_ADAM = ...
 
 class Hyper:
-    states: int
     def __init__(
         self,
         *,

@@ -43,7 +43,7 @@ void bind_step(py::module_& module) {
            "momentum"_a = 0.0, "momentum2"_a = 0.0, "dampening"_a = 0.0, "eps"_a = 0.0,
            "nesterov"_a = false, "maximize"_a = false, "amsgrad"_a = false, "decoupled"_a = false,
            "l1"_a = false)
-      .def_property_readonly("states", &Hyper::states);
+      .def("__eq__", &Hyper::operator==, py::is_operator());
 
   py::class_<Step>(module, "Step")
       .def(py::init(&make_step), "optimizer"_a, "edits"_a, "groups"_a, "updates"_a);

@@ -246,7 +246,8 @@ void Engine::agree_on_step(const Step& step) {
   for (const Update& update : step.updates) {
     if (plan_->parameters[update.parameter].role == Role::kLocal) continue;
     header.gradients.add(uint64_t(update.parameter) << 32 | update.group);
-    header.steps.add_real(*update.step);
+    const bool counts = step.groups[update.group].counts_steps();
+    header.steps.add_real(counts ? *update.step : *update.step > 0);
   }
   agreement_->on(header);
 

@@ -1,10 +1,19 @@
 #include "core/hyper.h"
 
 #include <cmath>
+#include <tuple>
 
 namespace fastdp {
 
 using rules::FormulaId;
+
+bool Hyper::operator==(const Hyper& other) const {
+  const auto fields = [](const Hyper& h) {
+    return std::tie(h.rule, h.lr, h.weight_decay, h.momentum, h.momentum2, h.dampening, h.eps,
+                    h.nesterov, h.maximize, h.amsgrad, h.decoupled, h.l1);
+  };
+  return fields(*this) == fields(other);
+}
 
 FormulaId Hyper::formula() const {
   switch (rule) {

@@ -30,6 +30,9 @@ struct Hyper {
   bool decoupled = false;  // AdamW's decay
   bool l1 = false;
 
+  bool operator==(const Hyper& other) const;
+  // The other rules ask at most whether a step is the first.
+  bool counts_steps() const { return rule == Rule::kAdam || rule == Rule::kCaffeAdam; }
   rules::FormulaId formula() const;
   int states() const;
   // For a parameter's `step`th update, counting from 1.

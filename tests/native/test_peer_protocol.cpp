@@ -1,5 +1,5 @@
 // The peer protocol under ThreadSanitizer, with each rank delayed at each edge in turn.
-// With the argument `begin` or `done`, that wait is left out, and the sanitizer must object.
+// With the argument `begin` or `done`, that wait is left out, and the run must fail.
 #include <optional>
 #include <string>
 

@@ -17,9 +17,9 @@ fastdp_add_native_test(test_kernels fastdp_engine_address)
 fastdp_add_native_test(test_large_offsets fastdp_engine)
 fastdp_add_native_test(test_peer_protocol fastdp_engine_thread)
 
-# The protocol test must be able to fail: without one of the waits, the sanitizer has to object.
+# The protocol test must be able to fail: without one of the waits, it sees a race or a wrong value.
 foreach(counter begin done)
   add_test(NAME test_peer_protocol_without_${counter} COMMAND test_peer_protocol ${counter})
   set_tests_properties(test_peer_protocol_without_${counter} PROPERTIES TIMEOUT 300
-    ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 PASS_REGULAR_EXPRESSION "data race")
+    ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 PASS_REGULAR_EXPRESSION "data race|failed: ")
 endforeach()

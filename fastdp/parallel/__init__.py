@@ -1,0 +1,1 @@
+"""Data parallelism: `fuse`, what it does to a model and its optimizers, and `spawn`."""

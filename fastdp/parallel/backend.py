@@ -1,0 +1,140 @@
+"""Chooses the device and the transport."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from fastdp import _C
+from fastdp.errors import FastdpError, InputError, UnavailableError
+from fastdp.parallel.gloo import GlooCommunicator
+from fastdp.parallel.options import Options
+from fastdp.parallel.ranks import Ranks, log
+
+# What to try, in order, for each device type and value of `transport`.
+_CANDIDATES = {
+    ("cpu", "auto"): ("peer", "gloo"),
+    ("cpu", "peer"): ("peer",),
+    ("cpu", "gloo"): ("gloo",),
+    ("cuda", "auto"): ("nccl",),
+    ("cuda", "nccl"): ("nccl",),
+    ("cuda", "peer"): ("peer", "nccl"),
+}
+# Shared memory has no cost per bucket, and a small one is packed while it is still in the cache.
+_SHARED_MEMORY_BUCKET_MB = 1
+_COLLECTIVE_BUCKET_MB = 25
+
+
+class _Link:
+    """A device and, once needed, a communicator."""
+
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self.ranks = ranks
+        self.on_gpu = device.type == "cuda"
+        self.device = (
+            _C.cuda_device(device.index, ranks.native()) if self.on_gpu else _C.CpuDevice()
+        )
+
+    @functools.cached_property
+    def communicator(self) -> _C.Communicator:
+        if self.on_gpu:
+            return _C.nccl_communicator(self.device, self.ranks.native())
+        return _C.Communicator(GlooCommunicator(self.ranks))
+
+    def is_healthy(self) -> bool:
+        try:
+            self.device.check()
+        except FastdpError:
+            return False
+        return True
+
+
+_gpu_links: weakref.WeakValueDictionary[object, _Link] = weakref.WeakValueDictionary()
+
+
+def _link(ranks: Ranks, device: torch.device) -> _Link:
+    """Engines on one group share a side stream and a communicator: two could deadlock a GPU."""
+    if device.type != "cuda":
+        return _Link(ranks, device)
+    key = id(ranks.group), device
+    link = _gpu_links.get(key)
+    # The garbage collector may have dropped it on some ranks only.
+    if not all(ranks.all_gather_bytes(b"1" if link and link.is_healthy() else b"")):
+        link = _gpu_links[key] = _Link(ranks, device)
+    assert link is not None
+    return link
+
+
+class Backend:
+    """What outlasts a change of plan: the device, and which transport is in use."""
+
+    def __init__(self, ranks: Ranks, device: torch.device, options: Options) -> None:
+        if (device.type, options.transport) not in _CANDIDATES:
+            usable = [name for kind, name in _CANDIDATES if kind == device.type]
+            raise InputError(
+                f"transport={options.transport!r} cannot serve a model on {device}. "
+                f"Pass one of: {', '.join(map(repr, usable))}."
+            )
+        self.ranks = ranks
+        self.device = device
+        self.options = options
+        self._link = _link(ranks, device)
+        self.native_device = self._link.device
+        self.transport, *self._fallbacks = (
+            _CANDIDATES[device.type, options.transport] if ranks.size > 1 else ("none",)
+        )
+        self._reason = (
+            "as asked" if options.transport != "auto" else f"the default on {device.type}"
+        )
+        self.stream: Callable[[], int] = int  # 0
+        if device.type == "cuda":
+            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+    @property
+    def in_shared_memory(self) -> bool:
+        return self.device.type == "cpu" and self.transport == "peer"
+
+    @property
+    def shard(self) -> bool:
+        """By default, only where no script can tell."""
+        wanted = self.in_shared_memory if self.options.shard is None else self.options.shard
+        return bool(wanted) and self.ranks.size > 1
+
+    @property
+    def bucket_cap_bytes(self) -> int:
+        default = _SHARED_MEMORY_BUCKET_MB if self.in_shared_memory else _COLLECTIVE_BUCKET_MB
+        return min(int((self.options.bucket_cap_mb or default) * 2**20), 2**62)
+
+    def follow_torch_threads(self) -> None:
+        if isinstance(self.native_device, _C.CpuDevice):
+            self.native_device.set_threads(torch.get_num_threads())
+
+    def connect(self, plan: _C.Plan) -> _C.Transport | None:
+        """Collective. After an UnavailableError, call `fall_back` and make a new plan."""
+        device = self.native_device
+        if self.transport == "none":
+            return None
+        if self.transport != "peer":
+            return _C.collective_transport(device, plan, self.ranks.rank, self._link.communicator)
+        if isinstance(device, _C.CpuDevice):
+            return _C.shared_memory_transport(device, plan, self.ranks.native())
+        return _C.cuda_peer_transport(device, plan, self.ranks.native())
+
+    def fall_back(self, error: UnavailableError) -> None:
+        if not self._fallbacks:
+            advice = " Pass transport='auto' to fall back." if self.transport == "peer" else ""
+            raise UnavailableError(
+                f"the {self.transport} transport cannot start: {error}.{advice}"
+            ) from None
+        self._reason = f"{self.transport} cannot start: {error}"
+        self.transport = self._fallbacks.pop(0)
+
+    def announce(self) -> None:
+        if self.ranks.rank != 0 or self.ranks.size == 1:
+            return
+        unmet = self.options.transport not in ("auto", self.transport)
+        (log.warning if unmet else log.info)(
+            "%d ranks, transport %s (%s), shard=%s",
+            *(self.ranks.size, self.transport, self._reason, self.shard),
+        )

@@ -1,0 +1,254 @@
+"""Ties one model, its optimizers and the engine together, and plans again when they change."""
+
+import warnings
+import weakref
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastdp import _C
+from fastdp.errors import FastdpError, TrainingError
+from fastdp.parallel import survey, updates
+from fastdp.parallel.backend import Backend
+from fastdp.parallel.hooks import Hooks, in_backward
+from fastdp.parallel.layout import Layout
+from fastdp.parallel.memory import is_dense, overwrite_through
+from fastdp.parallel.optimizer import AdoptedOptimizer
+from fastdp.parallel.options import Options
+from fastdp.parallel.ranks import Ranks, log
+from fastdp.parallel.rounds import Rounds
+from fastdp.parallel.sharded_grad import ShardedGrad
+
+_OVERLAPS = {"none": _C.Overlap.NONE, "reduce": _C.Overlap.REDUCE, "update": _C.Overlap.UPDATE}
+
+_open: "weakref.WeakSet[Coordinator]" = weakref.WeakSet()
+
+
+def is_fused(parameters: Iterable[Tensor]) -> bool:
+    """Whether an open engine averages any of them."""
+    taken = {id(slot.parameter) for other in _open for slot in other.layout.averaged}
+    return any(id(parameter) in taken for parameter in parameters)
+
+
+class Coordinator:
+    layout: Layout
+    rounds: Rounds
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        device: torch.device,
+        options: Options,
+        ranks: Ranks,
+    ) -> None:
+        """Collective."""
+        self.module = module
+        self.options = options
+        self.ranks = ranks
+        self.optimizers = [
+            AdoptedOptimizer(number, optimizer, options.master_weights)
+            for number, optimizer in enumerate(optimizers)
+        ]
+        self.steps = 0
+        self._hooks = Hooks(self)
+        self._early: updates.EarlyUpdate | None = None
+        self._warned_of_bypass = False
+
+        members = self._survey(device, was_trainable=set())
+        self.backend = Backend(ranks, device, options)
+        self._plan(members, new=[m.parameter for m in members if m.shared])
+        self._note_unhooked_gradients(hooked=())
+        self._broadcast(survey.shared_buffers(module).values())
+        for adopted in self.optimizers:
+            adopted.install(self)
+        _open.add(self)
+        self.backend.announce()
+        self._warn_of_limits(members)
+
+    def _survey(self, device: torch.device, was_trainable: set[int]) -> list[survey.Member]:
+        optimizers = [(adopted.optimizer, adopted.rule) for adopted in self.optimizers]
+        members = survey.list_members(self.module, optimizers, lambda p: id(p) in was_trainable)
+        survey.require_fit(self.module, members, device, self.options, self.ranks)
+        return members
+
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        if self.ranks.size > 1:
+            overwrite_through(tensors, self.ranks.broadcast)
+
+    def _plan(self, members: list[survey.Member], new: list[Tensor]) -> None:
+        with torch.inference_mode(False):
+            for member in members:
+                if member.trainable and not is_dense(member.parameter):
+                    member.parameter.data = member.parameter.data.contiguous()
+            self.layout = Layout(members, self.backend)
+            self._broadcast(new)
+            self.rounds = Rounds(self.layout)
+        self._structure = survey.Structure(self.module)
+        self._in_model = {id(p) for p in self.module.parameters()}
+        # A single rank has nothing to do during backward, unless it is to update there.
+        busy = self.ranks.size > 1 or self.options.overlap == "update"
+        self._hooks.attach(self.layout.averaged if busy else [])
+        for adopted in self.optimizers:
+            adopted.use(self.layout)
+
+    def _warn_of_limits(self, members: list[survey.Member]) -> None:
+        if self.ranks.rank != 0 or self.ranks.size == 1:
+            return
+        if self.layout.sharded and not self.layout.one_sided:
+            log.warning(
+                "optimizer state is sharded: call optimizer.consolidate_state_dict() on every "
+                "rank before optimizer.state_dict()"
+            )
+        if outside := [m.name for m in members if id(m.parameter) not in self._in_model]:
+            log.warning(
+                "the optimizer's %s is not in the model, so each rank trains its own, as under DDP",
+                outside[0],
+            )
+
+    def _has_gradients(self) -> bool:
+        return any(slot.parameter.grad is not None for slot in self.layout.averaged)
+
+    def _refresh(self) -> None:
+        """Catches up with whatever the script has changed. Collective if that is the plan."""
+        if self.rounds.active:
+            self.layout.engine.fail(
+                "an earlier backward() was interrupted after its gradients had begun to leave. "
+                "Call close() and fuse() again on every rank."
+            )
+        self._hooks.armed = False  # autograd drops the callback of a pass that raised
+        self.layout.engine.check()
+        self.backend.follow_torch_threads()
+        if not (
+            self._has_same_parameters()
+            and self.layout.follow_parameters()
+            and all(updates.is_planned(adopted, self.layout) for adopted in self.optimizers)
+        ):
+            self._replan()
+
+    def _has_same_parameters(self) -> bool:
+        if not self._structure.changed():
+            return True
+        current = {id(p) for p in self.module.parameters()}
+        if current == self._in_model:
+            self._structure = survey.Structure(self.module)
+            return True
+        for adopted in self.optimizers:
+            for group in adopted.optimizer.param_groups:
+                for p in group["params"]:
+                    if id(p) in self._in_model and id(p) not in current:
+                        raise TrainingError(
+                            f"parameter '{self.layout.slot_of[id(p)].name}' was replaced or "
+                            "removed after fuse(), but the optimizer still has the old one. "
+                            "Change weights in place (load_state_dict without assign=True), or "
+                            "close(), build a new optimizer and fuse() again. Do not add FSDP."
+                        )
+        return False
+
+    def _replan(self) -> None:
+        old = self.layout
+        was_averaged = {id(slot.parameter) for slot in old.averaged}
+        members = self._survey(self.backend.device, was_averaged)
+        self._release()
+        new = [m.parameter for m in members if m.shared and id(m.parameter) not in old.slot_of]
+        self._plan(members, new)
+        self._note_unhooked_gradients(was_averaged)
+
+    def _note_unhooked_gradients(self, hooked: Container[int]) -> None:
+        self._hooks.unreduced |= self.ranks.size > 1 and any(
+            slot.parameter.grad is not None and id(slot.parameter) not in hooked
+            for slot in self.layout.averaged
+        )
+
+    def _release(self) -> None:
+        """Takes state, gradients and weights out of the transport's memory."""
+        try:
+            for adopted in self.optimizers:
+                adopted.release_state()
+            self.rounds.release_gradients()
+        finally:
+            self.layout.release_weights()
+
+    def before_forward(self) -> None:
+        if not in_backward():
+            self._refresh()
+
+    def after_forward(self, output: Any, synchronise: bool) -> None:
+        self._hooks.after_forward(output, synchronise)
+
+    @property
+    def overlap(self) -> str:
+        if self.options.overlap:
+            return self.options.overlap
+        # Two streams of collectives in one backward pass could interleave differently by rank.
+        rivals = any(other is not self and other.ranks.group is self.ranks.group for other in _open)
+        return "none" if rivals or self._structure.has_sync_batch_norm else "reduce"
+
+    def begin_round(self) -> None:
+        if self.options.overlap != "update":
+            self.rounds.begin(_OVERLAPS[self.overlap])
+            return
+        if self._early:
+            self._early.require_stepped()
+        self._early = updates.EarlyUpdate(self.optimizers, self.layout)
+        self.rounds.begin(_C.Overlap.UPDATE, self._early.step, self._early.parameters)
+
+    def finish_round(self) -> None:
+        self.rounds.finish()
+        self._hooks.round_ended()
+        if self._early:
+            self._early.round_ended()
+        if self.options.forward_sync_buffers and self.ranks.size > 1:
+            overwrite_through(self._structure.buffers(), self._broadcast_buffers)
+
+    def _broadcast_buffers(self, data: Tensor) -> None:
+        carried = data.to(self.backend.device)
+        self.layout.engine.broadcast(carried.data_ptr(), carried.nbytes, self.layout.stream())
+        data.copy_(carried)
+
+    def step(self, adopted: AdoptedOptimizer) -> None:
+        if in_backward() and self.rounds.active:
+            raise TrainingError(
+                "optimizer.step() was called during backward(). Call it afterwards; "
+                'overlap="update" is the way to update during backward.'
+            )
+        self._refresh()
+        if self._hooks.unreduced and self._has_gradients():
+            self._warn_of_bypass()
+            self._average_now()
+        elif updates.has_assigned_gradients(self.rounds):
+            self._average_now()
+        done = self._early is not None and self._early.confirm(adopted)
+        updates.run_step(adopted, self.rounds, skip_averaged=done)
+        self.steps += 1
+
+    def _average_now(self) -> None:
+        self.begin_round()
+        self.finish_round()
+
+    def _warn_of_bypass(self) -> None:
+        if not self._warned_of_bypass and self.ranks.size > 1:
+            self._warned_of_bypass = True
+            warnings.warn(
+                "gradients had not been averaged before optimizer.step(), so it did that itself. "
+                "Anything that read or clipped .grad saw this rank's alone. Call the model that "
+                "fuse() returned, and run the last forward pass of a step outside no_sync().",
+                stacklevel=1,
+            )
+
+    def close(self) -> None:
+        """Collective unless the transport is one-sided or nothing is sharded."""
+        try:
+            self._release()
+        except FastdpError as error:
+            warnings.warn(f"close() could not recover everything: {error}", stacklevel=3)
+            for slot in self.layout.averaged:
+                if isinstance(slot.parameter.grad, ShardedGrad):
+                    slot.parameter.grad = None
+        self._hooks.attach([])
+        for adopted in self.optimizers:
+            adopted.uninstall()
+        _open.discard(self)

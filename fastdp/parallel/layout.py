@@ -1,0 +1,157 @@
+"""One plan in force: the native engine, and where each parameter's weight lies."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastdp import _C
+from fastdp.errors import InputError, UnavailableError
+from fastdp.parallel.backend import Backend
+from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, empty_as, is_dense
+from fastdp.parallel.survey import Member
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dispatch = type(tensor).__torch_dispatch__
+    return tensor.layout == torch.strided and dispatch is Tensor.__torch_dispatch__
+
+
+class Slot:
+    """A parameter's place in the plan."""
+
+    def __init__(self, index: int, member: Member, shard: bool) -> None:
+        self.index = index
+        self.name = member.name
+        self.parameter = member.parameter
+        self.trainable = member.trainable
+        self.optimizers = {optimizer for optimizer, _ in member.groups}
+        self.state_names = member.state_names
+        self.averaged = member.shared and member.trainable
+        self.sharded = self.averaged and shard and member.state_names is not None
+        # The weight as planned. Holding it keeps its address from being reused, so a parameter
+        # whose address is unchanged has not been converted or moved.
+        self.home = member.parameter.data
+        self.reachable = _is_plain(self.home) and is_dense(self.home)  # by the kernels
+        self.compared = member.shared and self.reachable
+        self._strides = self.home.stride() if self.reachable else None
+
+    def spec(self) -> _C.ParameterSpec:
+        if self.averaged:
+            role = _C.Role.SHARDED if self.sharded else _C.Role.REPLICATED
+        else:
+            role = _C.Role.WATCHED if self.compared else _C.Role.LOCAL
+        dtype = NATIVE_DTYPES.get(self.home.dtype, _C.DType.BYTE)
+        if not self.reachable:
+            return _C.ParameterSpec(self.name, 0, _C.DType.BYTE, role, 0)
+        count = self.home.nbytes if dtype == _C.DType.BYTE else self.home.numel()
+        return _C.ParameterSpec(self.name, count, dtype, role, len(self.state_names or ()))
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether a kernel may treat the tensor's memory as it does the weight's."""
+        return (
+            tensor.layout is torch.strided
+            and tensor.dtype is self.home.dtype
+            and tensor.stride() == self._strides
+            and tensor.shape == self.home.shape
+            and tensor.device == self.home.device
+        )
+
+    def conform(self, gradient: Tensor) -> Tensor:
+        """A gradient that does not fit, in a form that does."""
+        if gradient.layout != torch.strided:
+            raise InputError(
+                f"parameter '{self.name}' has a sparse gradient, which fastdp does not support. "
+                "Use sparse=False."
+            )
+        if gradient.shape != self.home.shape or gradient.dtype != self.home.dtype:
+            raise InputError(
+                f"parameter '{self.name}' is {self.home.dtype} {tuple(self.home.shape)}, but its "
+                f"gradient is {gradient.dtype} {tuple(gradient.shape)}. They must match; convert "
+                "or resize the model before the forward pass, and leave grad_dtype alone."
+            )
+        return conformed(gradient, self.home)
+
+
+class Layout:
+    def __init__(self, members: Sequence[Member], backend: Backend) -> None:
+        """Collective. Moves the sharded weights into the transport's memory."""
+        self.backend = backend
+        self.ranks = backend.ranks
+        self.stream = backend.stream
+        while True:
+            self.slots = [Slot(i, member, backend.shard) for i, member in enumerate(members)]
+            self.plan = _C.Plan(
+                [slot.spec() for slot in self.slots],
+                self.ranks.size,
+                backend.bucket_cap_bytes,
+                backend.options.master_weights,
+            )
+            try:
+                self.transport = backend.connect(self.plan)
+                break
+            except UnavailableError as error:
+                backend.fall_back(error)
+
+        self.buckets = self.plan.buckets
+        self.placements = self.plan.placements
+        self.one_sided = self.transport is not None and self.transport.one_sided
+        self.slot_of = {id(slot.parameter): slot for slot in self.slots}
+        self.averaged = [slot for slot in self.slots if slot.averaged]
+        self.sharded = [slot for slot in self.slots if slot.sharded]
+        self._frozen = [slot.parameter for slot in self.slots if not slot.trainable]
+        self._reachable = [slot for slot in self.slots if slot.reachable]
+        self.pending = torch.ones(len(self.slots), dtype=torch.float32, device=backend.device)
+        self.engine = _C.Engine(
+            self.plan,
+            backend.native_device,
+            self.transport,
+            self.ranks.rank,
+            self.pending.data_ptr(),
+        )
+        for slot in self.sharded:
+            if slot.home.numel():
+                slot.home = self._place_in_arena(slot)
+                slot.parameter.data = slot.home.copy_(slot.parameter.data)
+        self._bind_weights()
+
+    def _place_in_arena(self, slot: Slot) -> Tensor:
+        """Each weight gets a storage of its own, so that saving it writes only its bytes."""
+        assert self.transport is not None
+        weight, placement = slot.home, self.placements[slot.index]
+        offset = self.buckets[placement.bucket].weight_offset + placement.offset * weight.itemsize
+        storage = bytes_of(self.transport.weights.slice(offset, weight.nbytes)).untyped_storage()
+        return weight.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
+
+    def _bind_weights(self) -> None:
+        self._addresses = [slot.home.data_ptr() for slot in self._reachable]
+        self.engine.bind_weights([s.home.data_ptr() if s.reachable else 0 for s in self.slots])
+
+    def has_master(self, slot: Slot) -> bool:
+        return self.backend.options.master_weights and slot.home.dtype != torch.float32
+
+    def state_dtype(self, slot: Slot) -> torch.dtype:
+        return torch.float32 if self.backend.options.master_weights else slot.home.dtype
+
+    def follow_parameters(self) -> bool:
+        """Takes in weights that the script gave new memory. False if that needs a new plan."""
+        if any(parameter.requires_grad for parameter in self._frozen):
+            return False
+        if [slot.parameter.data_ptr() for slot in self._reachable] == self._addresses:
+            return True
+        moved = [s for s in self._reachable if s.parameter.data_ptr() != s.home.data_ptr()]
+        if not all(slot.fits(slot.parameter) for slot in moved):
+            return False
+        for slot in moved:
+            if slot.sharded:
+                slot.parameter.data = slot.home.copy_(slot.parameter.data)
+            else:
+                slot.home = slot.parameter.data
+        self._bind_weights()
+        return True
+
+    def release_weights(self) -> None:
+        """Gives the sharded weights ordinary memory again."""
+        for slot in self.sharded:
+            if slot.parameter.data_ptr() == slot.home.data_ptr():
+                slot.parameter.data = empty_as(slot.home).copy_(slot.home)

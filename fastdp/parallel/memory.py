@@ -1,0 +1,85 @@
+"""Tensors as the kernels see them: one dense run of elements in the parameter's own order."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from fastdp import _C
+
+NATIVE_DTYPES = {
+    torch.float32: _C.DType.FLOAT32,
+    torch.bfloat16: _C.DType.BFLOAT16,
+    torch.float16: _C.DType.FLOAT16,
+}
+TORCH_DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
+
+_COALESCE_BYTES = 64 << 20
+
+
+def bytes_of(buffer: _C.Buffer) -> Tensor:
+    """A uint8 tensor over the buffer, with a storage of exactly that size. It keeps it alive."""
+    return torch.from_dlpack(buffer.to_dlpack())
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order of the dimensions."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's elements in memory order."""
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def empty_as(
+    weight: Tensor, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+) -> Tensor:
+    return torch.empty_strided(
+        weight.shape, weight.stride(), dtype=dtype or weight.dtype, device=device or weight.device
+    )
+
+
+def conformed(tensor: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`tensor` itself if its elements line up with the weight's, else a copy in which they do."""
+    if (
+        tensor.dtype == (dtype or weight.dtype)
+        and tensor.device == weight.device
+        and not tensor.is_neg()
+        and all(
+            ours == theirs or size < 2
+            for size, ours, theirs in zip(
+                weight.shape, tensor.stride(), weight.stride(), strict=True
+            )
+        )
+    ):
+        return tensor
+    return empty_as(weight, dtype).copy_(tensor)
+
+
+def overwrite_through(tensors: Iterable[Tensor], exchange: Callable[[Tensor], None]) -> None:
+    """Joins the tensors into a few runs of bytes, lets `exchange` change each, and copies back.
+
+    It goes through `.data`, so a backward pass that saved one of them is not invalidated.
+    """
+    kinds: dict[tuple[torch.dtype, torch.device], list[list[Tensor]]] = defaultdict(lambda: [[]])
+    filled: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
+    for tensor in tensors:
+        if tensor.layout != torch.strided or tensor.numel() == 0:
+            continue
+        kind = tensor.dtype, tensor.device
+        if filled[kind] and filled[kind] + tensor.nbytes > _COALESCE_BYTES:
+            kinds[kind].append([])
+            filled[kind] = 0
+        kinds[kind][-1].append(tensor.data)
+        filled[kind] += tensor.nbytes
+    with torch.inference_mode():  # which may also write to buffers that were made in that mode
+        for batches in kinds.values():
+            for batch in batches:
+                joined = torch.cat([tensor.reshape(-1) for tensor in batch])
+                exchange(joined.view(torch.uint8))
+                parts = torch._utils._unflatten_dense_tensors(joined, batch)
+                for tensor, part in zip(batch, parts, strict=True):
+                    tensor.copy_(part)

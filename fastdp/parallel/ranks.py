@@ -1,0 +1,82 @@
+"""The process group, as used for setting up. Steps themselves go through the transport."""
+
+import logging
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastdp import _C
+from fastdp.errors import DeadlineError, InputError, TrainingError
+
+log = logging.getLogger("fastdp")
+
+
+def collective_error(what: str, error: RuntimeError) -> DeadlineError | TrainingError:
+    """Our error for one of torch.distributed's."""
+    if "timed out" in str(error).lower():
+        return DeadlineError(
+            f"{what} timed out waiting for another rank. Every rank must make the same calls. If "
+            f"one is only slow, raise fuse(timeout=). torch.distributed says: {error}"
+        )
+    return TrainingError(
+        f"{what} failed, most likely because another rank has exited: see its output. "
+        f"torch.distributed says: {error}"
+    )
+
+
+class Ranks:
+    """The given group; else the default one; else torchrun's, started here; else one rank."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: float):
+        if group is None and not dist.is_initialized() and int(os.getenv("WORLD_SIZE", 1)) > 1:
+            on_gpu = device.type == "cuda"
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                timeout=timedelta(seconds=timeout),
+                device_id=device if on_gpu else None,
+            )
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise InputError(f"process_group is {group!r}. Pass a group that this rank is in.")
+        self.group = group
+        self.timeout = timeout
+        self.rank = group.rank() if group else 0
+        self.size = group.size() if group else 1
+        # Where tensors must be for this group to carry them.
+        self._wire = torch.device("cpu")
+        if group and "cpu:" not in dist.get_backend_config(group):
+            self._wire = device if device.type == "cuda" else torch.device("cuda")
+
+    def native(self) -> _C.Group:
+        return _C.Group(self.rank, self.size, self.timeout, self.all_gather_bytes, log.warning)
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor of this shape, on the CPU."""
+        if self.size == 1:
+            return [tensor.cpu()]
+        ours = tensor.to(self._wire)
+        parts = [torch.empty_like(ours) for _ in range(self.size)]
+        self._wait(dist.all_gather(parts, ours, group=self.group, async_op=True))
+        return [part.cpu() for part in parts]
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        lengths = [int(length) for length in self.all_gather(torch.tensor([len(data)]))]
+        padded = bytearray(data.ljust(max(*lengths, 1)))
+        parts = self.all_gather(torch.frombuffer(padded, dtype=torch.uint8))
+        return [bytes(part[:length].tolist()) for part, length in zip(parts, lengths, strict=True)]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the group's rank 0."""
+        carried = tensor.to(self._wire)
+        self._wait(dist.broadcast(carried, group=self.group, group_src=0, async_op=True))
+        tensor.copy_(carried)
+
+    def _wait(self, work: dist.Work) -> None:
+        try:
+            work.wait(timedelta(seconds=self.timeout))
+        except RuntimeError as error:
+            raise collective_error(f"on rank {self.rank}, fastdp's set-up", error) from error

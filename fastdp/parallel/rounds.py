@@ -1,0 +1,145 @@
+"""One round of averaging: lends each `.grad` to the engine, and puts the result in its place."""
+
+import sys
+from collections.abc import Collection
+
+from torch import Tensor
+
+from fastdp import _C
+from fastdp.parallel.layout import Layout, Slot
+from fastdp.parallel.memory import empty_as
+from fastdp.parallel.sharded_grad import ShardedGrad, whole
+from fastdp.parallel.shards import CONSUMED, OVERWRITTEN, Cell, Shards
+
+_NO_STEP = _C.Step(0, 0, [], [])
+_NOTHING, _GRADIENT, _SPARSE = _C.Offer.NOTHING, _C.Offer.GRADIENT, _C.Offer.SPARSE
+
+
+def _holders(grads: dict[int, ShardedGrad], index: int) -> int:
+    return sys.getrefcount(grads[index]) + grads[index]._use_count()
+
+
+class Rounds:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.shards = Shards(layout)
+        self.active = False
+        self._engine = layout.engine
+        self._stream = layout.stream
+        self._in_bucket = [[layout.slots[i] for i in b.parameters] for b in layout.buckets]
+        # A GPU reads what it was lent later, on its side stream.
+        self._done_when_sent = layout.backend.device.type == "cpu"
+        # Each sharded parameter's `.grad`, reused from round to round.
+        self._grads: dict[int, ShardedGrad] = {}
+        self._unheld = 0
+        for slot in layout.sharded:
+            self._renew(slot)
+        # This round's: the tensors lent so far, by parameter; None for one that had nothing.
+        self._lent: dict[int, Tensor | None] = {}
+        self._settled = 0
+        self._consumed: Collection[int] = ()
+
+    def _renew(self, slot: Slot) -> None:
+        """Leaves the old tensor to whoever still holds it."""
+        if slot.index in self._grads:
+            self._grads[slot.index].cell.refusal = OVERWRITTEN
+        self._grads[slot.index] = ShardedGrad.make(Cell(self.shards, slot))
+        self._unheld = _holders(self._grads, slot.index)
+
+    def own_cell(self, slot: Slot, grad: Tensor | None) -> Cell | None:
+        """The cell behind `grad`, if that is the latest result for this very parameter."""
+        if type(grad) is ShardedGrad and slot.sharded and grad.cell is self._grads[slot.index].cell:
+            return grad.cell
+        return None
+
+    def begin(
+        self, overlap: _C.Overlap, step: _C.Step = _NO_STEP, consumed: Collection[int] = ()
+    ) -> None:
+        """With Overlap.UPDATE, `step` updates the parameters whose indices are `consumed`."""
+        carried = []
+        for slot in self.layout.averaged:
+            grad = slot.parameter.grad
+            if type(grad) is not ShardedGrad:
+                continue
+            cell = self.own_cell(slot, grad)
+            if cell and cell.can_carry():
+                carried.append(slot.index)
+            else:
+                slot.parameter.grad = grad.cell.value()
+        grad = None  # not a holder
+        kept = set(carried)
+        for slot in self.layout.sharded:
+            index = slot.index
+            if index not in kept and _holders(self._grads, index) > self._unheld:
+                self._renew(slot)
+            cell = self._grads[index].cell
+            cell.whole, cell.edited = None, False
+            if index not in kept:
+                cell.addend = None
+
+        self._engine.begin_backward(overlap, carried, step)
+        self.shards.round_began()
+        self.active, self._settled, self._consumed = True, 0, consumed
+        for slot in self.layout.averaged:
+            if not slot.parameter.requires_grad:  # no hook will fire, so don't hold up its bucket
+                self.offer(slot)
+
+    def offer(self, slot: Slot) -> None:
+        grad = slot.parameter.grad
+        if type(grad) is ShardedGrad:
+            grad = grad.cell.addend
+        if grad is None:
+            sent = self._engine.offer(slot.index, _NOTHING, 0, self._stream())
+        elif slot.fits(grad):
+            sent = self._engine.offer(slot.index, _GRADIENT, grad.data_ptr(), self._stream())
+        elif grad.is_sparse:  # the engine refuses it, on every rank
+            sent = self._engine.offer(slot.index, _SPARSE, 0, self._stream())
+        else:
+            grad = slot.parameter.grad = slot.conform(grad)
+            sent = self._engine.offer(slot.index, _GRADIENT, grad.data_ptr(), self._stream())
+        self._lent[slot.index] = grad
+        if sent > self._settled and self._done_when_sent:
+            self._settle(sent)
+
+    def _settle(self, buckets: int) -> None:
+        """Frees packed gradients at once, so the next layer's can reuse memory that is in cache."""
+        for slots in self._in_bucket[self._settled : buckets]:
+            for slot in slots:
+                packed = slot.sharded or slot.index in self._consumed
+                if packed and slot.parameter.grad is not None:
+                    self._lent[slot.index] = None
+                    self._place_result(slot)
+        self._settled = buckets
+
+    def _place_result(self, slot: Slot) -> None:
+        if slot.index in self._consumed:
+            cell = Cell(self.shards, slot)
+            cell.refusal = CONSUMED
+            slot.parameter.grad = ShardedGrad.make(cell)
+        elif slot.sharded:
+            grad = slot.parameter.grad = self._grads[slot.index]
+            grad.cell.addend = None
+        else:
+            average = slot.parameter.grad = empty_as(slot.home)
+            self._engine.read_gradient(slot.index, average.data_ptr(), self._stream())
+
+    def finish(self) -> None:
+        if len(self._lent) < len(self.layout.averaged):
+            for slot in self.layout.averaged:
+                if slot.index not in self._lent:
+                    self.offer(slot)
+        used_elsewhere = self._engine.finish_backward(self._stream())
+        self.active = False
+        self._settle(len(self._in_bucket))
+        self._lent.clear()
+        for index in used_elsewhere:
+            self._place_result(self.layout.slots[index])
+        self.shards.round_ended()
+
+    def release_gradients(self) -> None:
+        """Makes every `.grad` a plain tensor. Collective unless the transport is one-sided."""
+        for slot in self.layout.averaged:
+            grad = slot.parameter.grad
+            if isinstance(grad, ShardedGrad):
+                lost = grad.cell.refusal and grad.cell.whole is None
+                slot.parameter.grad = None if lost else whole(grad).to(slot.parameter)

@@ -1,0 +1,77 @@
+"""Runs a function in a fresh process per rank.
+
+The processes come from a fork server that has imported torch, so each costs milliseconds.
+"""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.testing", "pytest", "fastdp"])
+_DEADLINE = 240
+_GRACE = 3  # for the other ranks to report, once one has failed
+
+
+def _main(fn, rank, world_size, args, device, folder, pipe):
+    try:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        torch.set_num_threads(1)
+        if device == "cuda":
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+            torch.backends.cudnn.deterministic = True
+            torch.backends.cudnn.allow_tf32 = False
+            if torch.cuda.device_count() < world_size:  # NCCL allows one rank per host and GPU
+                os.environ["NCCL_HOSTID"] = f"fastdp-test-{rank}"
+        # Gloo carries CUDA tensors too, so the DDP reference does not depend on NCCL.
+        store = dist.FileStore(os.path.join(folder, "store"), world_size)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
+        )
+        outcome = True, fn(rank, world_size, *args)
+        pipe.send_bytes(pickle.dumps(outcome))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+def run(fn, world_size, *args, device="cpu", may_die=()):
+    """Returns each rank's `fn(rank, world_size, *args)`, or None for one that may die and did."""
+    outcomes, pipes, processes = {}, {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(world_size):
+                reader, writer = _CONTEXT.Pipe(duplex=False)
+                arguments = fn, rank, world_size, args, device, folder, writer
+                processes.append(_CONTEXT.Process(target=_main, args=arguments))
+                processes[-1].start()
+                writer.close()
+                pipes[reader] = rank
+            deadline = time.monotonic() + _DEADLINE
+            while pipes and (ready := wait(list(pipes), max(0, deadline - time.monotonic()))):
+                for reader in ready:
+                    rank = pipes.pop(reader)
+                    try:
+                        outcomes[rank] = pickle.loads(reader.recv_bytes())
+                    except EOFError:
+                        outcomes[rank] = (True, None) if rank in may_die else (False, "it died")
+                    reader.close()
+                    if not outcomes[rank][0]:
+                        deadline = min(deadline, time.monotonic() + _GRACE)
+        finally:
+            for process in processes:
+                process.join(0 if pipes else 10)
+                process.kill()
+                process.join()
+    problems = [f"rank {rank}: {detail}" for rank, (ok, detail) in outcomes.items() if not ok]
+    problems += [f"rank {rank} did not finish" for rank in pipes.values()]
+    if problems:
+        raise AssertionError("\n".join(problems))
+    return [outcomes[rank][1] for rank in range(world_size)]

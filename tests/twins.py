@@ -1,0 +1,139 @@
+"""Runs one training script twice on the same ranks, under DDP and under fastdp, and compares."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import fastdp
+from tests.ranks import run
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str
+    transport: str
+    shard: bool
+
+    def __str__(self):
+        return f"{self.device}-{self.transport}-{'sharded' if self.shard else 'whole'}"
+
+    @property
+    def lone_reads(self):
+        """Whether one rank alone may read `.grad` and the optimizer's state."""
+        return not self.shard or (self.device, self.transport) == ("cpu", "peer")
+
+
+SETTINGS = [
+    Setting(device, transport, shard)
+    for device, transport in [("cpu", "peer"), ("cpu", "gloo"), ("cuda", "nccl"), ("cuda", "peer")]
+    for shard in (True, False)
+]
+
+
+def settings(wanted=lambda setting: True):
+    """Parametrizes a test's `setting`."""
+    reason = "needs a GPU" if fastdp._C.cuda_build() else "fastdp was built without CUDA"
+    no_gpu = pytest.mark.skipif(
+        not (fastdp._C.cuda_build() and torch.cuda.is_available()), reason=reason
+    )
+    return pytest.mark.parametrize(
+        "setting",
+        [
+            pytest.param(s, id=str(s), marks=[no_gpu] if s.device == "cuda" else [])
+            for s in SETTINGS
+            if wanted(s)
+        ],
+    )
+
+
+@dataclass
+class Job:
+    """What a script gets: its rank, data for that rank, and the line that differs."""
+
+    rank: int
+    world_size: int
+    setting: Setting
+    fused: bool = True
+    options: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        torch.manual_seed(100 + self.rank)  # so the start-up broadcast matters
+        self._data = torch.Generator().manual_seed(self.rank)
+        self.device = torch.empty(0, device=self.setting.device).device
+
+    def wrap(self, model, optimizer, **ddp_options):
+        if not self.fused:
+            return DistributedDataParallel(model, **ddp_options)
+        # Small buckets, so that even a toy model has several.
+        options = {"shard": self.setting.shard, "bucket_cap_mb": 0.001, "timeout": 60}
+        return fastdp.fuse(
+            model, optimizer, transport=self.setting.transport, **options | self.options
+        )
+
+    def randn(self, *shape):
+        return torch.randn(shape, generator=self._data).to(self.device)
+
+    def mlp(self):
+        layers = nn.Linear(8, 33), nn.Tanh(), nn.Linear(33, 17), nn.Tanh(), nn.Linear(17, 3)
+        return nn.Sequential(*layers).to(self.device)
+
+    def start(self, optimizer_class=torch.optim.SGD, model=None, **ddp_options):
+        """A wrapped model and its optimizer. SGD shows a wrongly scaled gradient; Adam hides it."""
+        model = self.mlp() if model is None else model.to(self.device)
+        extra = (
+            {"lr": 0.05, "momentum": 0.9} if optimizer_class is torch.optim.SGD else {"lr": 0.01}
+        )
+        optimizer = optimizer_class(model.parameters(), weight_decay=0.01, **extra)
+        return self.wrap(model, optimizer, **ddp_options), optimizer
+
+    def loss(self, model, **kwargs):
+        inputs = self.randn(5, 8).to(next(model.parameters()).dtype)
+        return (model(inputs, **kwargs).float() - 1).square().mean()
+
+    def train(self, model, optimizer, steps, between=lambda: None, **kwargs):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            self.loss(model, **kwargs).backward()
+            between()
+            optimizer.step()
+
+
+def weights(model):
+    module = getattr(model, "module", model)
+    return {name: p.detach().cpu().clone() for name, p in module.named_parameters()}
+
+
+def saved_state(optimizer):
+    getattr(optimizer, "consolidate_state_dict", lambda: None)()
+    return optimizer.state_dict()["state"]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_device=False)
+
+
+def _both(rank, world_size, script, setting, args, options):
+    expected = script(Job(rank, world_size, setting, fused=False), *args)
+    actual = script(Job(rank, world_size, setting, options=options), *args)
+    assert_close(actual, expected)
+    return actual["weights"]
+
+
+def compare(script, setting, *args, world_size=2, **options):
+    """`script(job, *args)` returns a dict of tensors, with "weights" the same on every rank."""
+    first, *others = run(_both, world_size, script, setting, args, options, device=setting.device)
+    for other in others:
+        assert_close(other, first, tolerance=0)
+
+
+def _fused(rank, world_size, script, setting, args, options):
+    return script(Job(rank, world_size, setting, options=options), *args)
+
+
+def run_fused(script, setting, *args, world_size=2, may_die=(), **options):
+    """Runs `script(job, *args)` under fastdp alone, and returns each rank's result."""
+    arguments = script, setting, args, options
+    return run(_fused, world_size, *arguments, device=setting.device, may_die=may_die)
