@@ -24,6 +24,19 @@ void Group::require_none(const std::string& problem) const {
   }
 }
 
+std::string gave_up(int rank, Seconds timeout, const std::string& awaited) {
+  return text("rank ", rank, " gave up after ", timeout.count(), " s of waiting for ", awaited,
+              ". Every rank must make the same backward() and step() calls. If it is only slow, "
+              "raise fuse(timeout=).");
+}
+
+std::string rank_is_gone(int rank, int waiting_rank, const std::string& reason) {
+  if (!reason.empty()) return text("rank ", rank, " failed: ", reason);
+  return text("rank ", rank, " has exited or closed its model, but rank ", waiting_rank,
+              " is still training. See that rank's output, and check that every rank has the same "
+              "number of batches.");
+}
+
 bool Patience::pause(const std::function<std::string()>& awaited) {
   const Seconds waited = std::chrono::steady_clock::now() - start_;
   if (waited < kSpin) return false;
@@ -37,10 +50,7 @@ bool Patience::pause(const std::function<std::string()>& awaited) {
   next_check_ = waited + kCheckInterval;
   group_.check_signals();
   if (waited >= group_.timeout) {
-    throw DeadlineError(text("rank ", group_.rank, " gave up after ", group_.timeout.count(),
-                             " s of waiting for ", awaited(),
-                             ". Every rank must make the same backward() and step() calls. If it "
-                             "is only slow, raise fuse(timeout=)."));
+    throw DeadlineError(gave_up(group_.rank, group_.timeout, awaited()));
   }
   if (waited >= kLogAfter && !logged_) {
     logged_ = true;

@@ -25,6 +25,10 @@ struct Group {
   void require_none(const std::string& problem) const;
 };
 
+// The messages of waits that fail. `reason` is that rank's own error, or "" if it gave none.
+std::string gave_up(int rank, Seconds timeout, const std::string& awaited);
+std::string rank_is_gone(int rank, int waiting_rank, const std::string& reason);
+
 // Paces one polling loop: it spins briefly, then yields the core, then sleeps.
 class Patience {
  public:

@@ -10,6 +10,20 @@ constexpr int64_t kWord = sizeof(uint64_t);
 
 }  // namespace
 
+const char* awaited_action(Counter counter) {
+  switch (counter) {
+    case Counter::kBegin:
+      return "to reach the same backward() or step()";
+    case Counter::kArrived:
+      return "to send its gradients";
+    case Counter::kOpen:
+      return "to start the update";
+    case Counter::kDone:
+      break;
+  }
+  return "to finish the update";
+}
+
 PeerArenas PeerArenas::make(const Plan& plan,
                             const std::function<std::vector<Buffer>(int64_t)>& share) {
   // A braced list is evaluated in order, which keeps these collectives in step.

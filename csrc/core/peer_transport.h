@@ -22,6 +22,9 @@ namespace fastdp {
 enum class Counter { kBegin, kArrived, kOpen, kDone };
 inline constexpr int kCounters = 4;
 
+// What a rank that is behind on `counter` has yet to do, for messages.
+const char* awaited_action(Counter counter);
+
 // Every rank's memory as mapped here, by rank. `states` needs only our own entry.
 struct PeerArenas {
   // `share(bytes)` is collective: it allocates zeroed memory and returns every rank's.

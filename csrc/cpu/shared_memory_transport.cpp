@@ -7,23 +7,6 @@
 #include "cpu/memory.h"
 
 namespace fastdp::cpu {
-namespace {
-
-const char* awaited_action(Counter counter) {
-  switch (counter) {
-    case Counter::kBegin:
-      return "to reach the same backward() or step()";
-    case Counter::kArrived:
-      return "to send its gradients";
-    case Counter::kOpen:
-      return "to start the update";
-    case Counter::kDone:
-      break;
-  }
-  return "to finish the update";
-}
-
-}  // namespace
 
 // Written by its own rank alone. That rank's sums of squares follow it.
 struct alignas(64) SharedMemoryTransport::Control {
@@ -87,12 +70,9 @@ void SharedMemoryTransport::await(Counter counter, uint64_t value) {
 std::string SharedMemoryTransport::trouble_with(int rank) const {
   const bool alive = is_alive_(rank);  // first, so that a reason given before an exit is seen
   if (control(rank).failed.load(std::memory_order_acquire)) {
-    return text("rank ", rank, " failed: ", control(rank).reason);
+    return rank_is_gone(rank, group_.rank, control(rank).reason);
   }
-  if (alive) return "";
-  return text("rank ", rank, " has exited or closed its model, but rank ", group_.rank,
-              " is still training. See that rank's output, and check that every rank has the same "
-              "number of batches.");
+  return alive ? "" : rank_is_gone(rank, group_.rank, "");
 }
 
 void SharedMemoryTransport::abandon(const std::string& reason) noexcept {

@@ -89,6 +89,7 @@ FASTDP_INLINE T updated(const Scalars& s, T w, T g, T* h) {
 }
 
 enum class FormulaId { kSgd, kSgdMomentum, kAdam, kAmsgrad, kCaffeSgd, kRmsProp, kAdaDelta };
+inline constexpr int kFormulas = static_cast<int>(FormulaId::kAdaDelta) + 1;
 
 // Calls visit(Formula{}) for the formula that `id` names. Host only.
 template <class Visitor>
