@@ -1,0 +1,117 @@
+// Failing from inside a kernel, and the `peer` transport's counters.
+#pragma once
+
+#include <cuda/atomic>
+#include <cuda/std/chrono>
+
+#include "cuda/kernels.h"
+
+namespace fastdp::cuda {
+
+// For words that the host or another GPU also uses.
+template <class T>
+__device__ auto across_system(const T& word) {
+  return ::cuda::atomic_ref<T, ::cuda::thread_scope_system>(const_cast<T&>(word));
+}
+
+// For words that only this GPU's kernels use.
+template <class T>
+__device__ auto across_device(T& word) {
+  return ::cuda::atomic_ref<T, ::cuda::thread_scope_device>(word);
+}
+
+// Relaxed: the word guards no data, and later kernels see it by stream order.
+__device__ inline bool is_halted(const Alarm& alarm) {
+  return across_device(*alarm.halted).load(::cuda::memory_order_relaxed) != 0;
+}
+
+// Returns whether this thread was the first to halt the device.
+__device__ inline bool halt(const Alarm& alarm) {
+  return across_device(*alarm.halted).exchange(1, ::cuda::memory_order_relaxed) == 0;
+}
+
+__device__ inline void halt_if_stopped(const Alarm& alarm) {
+  if (across_system(alarm.status->stop).load(::cuda::memory_order_relaxed)) halt(alarm);
+}
+
+// Only the first failure is reported: whatever follows it may be its effect.
+__device__ inline void fail(const Alarm& alarm, Verdict verdict, uint64_t explanation,
+                            const Difference& difference) {
+  if (!halt(alarm)) return;
+  alarm.status->explanation = explanation;
+  alarm.status->difference = difference;
+  // Release: a host that sees the verdict sees its two fields.
+  across_system(alarm.status->verdict)
+      .store(static_cast<uint32_t>(verdict), ::cuda::memory_order_release);
+}
+
+__device__ inline auto counter_at(const Barrier& barrier, int keeper, Counter counter, int rank) {
+  return across_system(barrier.counters[keeper][static_cast<int>(counter) * barrier.ranks + rank]);
+}
+
+// For a whole block. A halted rank never signals: it may have skipped the work that this announces.
+__device__ inline void signal(const Alarm& alarm, const Barrier& barrier, Counter counter) {
+  if (is_halted(alarm)) return;
+  for (int keeper = threadIdx.x; keeper < barrier.ranks; keeper += blockDim.x) {
+    // Release: whoever sees the value sees the stores of our earlier kernels, and is free to
+    // overwrite what they read.
+    counter_at(barrier, keeper, counter, barrier.rank)
+        .store(barrier.value, ::cuda::memory_order_release);
+  }
+}
+
+// For one thread. Returns false, with the device halted, if `rank` does not get there.
+__device__ inline bool await_rank(const Alarm& alarm, const Barrier& barrier, Counter counter,
+                                  int rank) {
+  namespace chrono = ::cuda::std::chrono;
+  constexpr unsigned kSpinsPerCheck = 64;  // a check reads host memory
+  const auto count = counter_at(barrier, barrier.rank, counter, rank);
+  const auto start = chrono::system_clock::now();
+  Verdict verdict = Verdict::kNone;
+  // Acquire pairs with signal's release. The counter is read again after a verdict is reached,
+  // because a rank may signal and then leave, which is no fault.
+  for (unsigned spins = 1; count.load(::cuda::memory_order_acquire) < barrier.value; ++spins) {
+    if (verdict != Verdict::kNone) {
+      fail(alarm, verdict, barrier.explanation,
+           {static_cast<int64_t>(counter), rank, 0, static_cast<uint64_t>(verdict)});
+      return false;
+    }
+    __nanosleep(100);
+    if (spins % kSpinsPerCheck != 0) continue;
+    halt_if_stopped(alarm);
+    if (is_halted(alarm)) return false;
+    // Acquire: that last look at the counter must come after this one.
+    if (across_system(barrier.gone[rank]).load(::cuda::memory_order_acquire)) {
+      verdict = Verdict::kGone;
+    } else if (chrono::system_clock::now() - start > chrono::nanoseconds(barrier.timeout_ns)) {
+      verdict = Verdict::kLate;
+    }
+  }
+  return true;
+}
+
+// For a whole block, whose threads all get the same answer: whether every rank has got there.
+__device__ inline bool await(const Alarm& alarm, const Barrier& barrier, Counter counter) {
+  bool arrived = !is_halted(alarm);
+  for (int rank = threadIdx.x; arrived && rank < barrier.ranks; rank += blockDim.x) {
+    arrived = await_rank(alarm, barrier, counter, rank);
+  }
+  // Passes on what each waiting thread acquired to the rest of the block.
+  return __syncthreads_and(arrived);
+}
+
+// For every block of a grid, once. True in the one that comes last, after all the grid's stores.
+// No block waits for another, so they need not be on the GPU together, nor the ranks' grids alike.
+__device__ inline bool is_last_block(const Barrier& barrier) {
+  __syncthreads();  // this block's stores precede thread 0's release
+  bool last = false;
+  if (threadIdx.x == 0) {
+    const auto finished = across_system(*barrier.blocks_finished);
+    // Releases our block's stores, remote ones included, and acquires those of the blocks before.
+    last = finished.fetch_add(1, ::cuda::memory_order_acq_rel) + 1 == gridDim.x;
+    if (last) finished.store(0, ::cuda::memory_order_relaxed);  // for the next kernel
+  }
+  return __syncthreads_or(last);  // thread 0's acquire precedes the other threads' signals
+}
+
+}  // namespace fastdp::cuda

@@ -1,0 +1,149 @@
+#include "cuda/cuda_device.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/backend.h"
+#include "cuda/background.h"
+#include "cuda/runtime.h"
+
+namespace fastdp::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which, int gpu) {
+  int value = 0;
+  require(cudaDeviceGetAttribute(&value, which, gpu), "cudaDeviceGetAttribute");
+  return value;
+}
+
+// 0 is the legacy default stream, for torch and for us: neither is built with per-thread streams.
+cudaStream_t uncaptured(Stream handle) {
+  const auto stream = reinterpret_cast<cudaStream_t>(handle);
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  require(cudaStreamIsCapturing(stream, &capture), "cudaStreamIsCapturing");
+  if (capture == cudaStreamCaptureStatusNone) return stream;
+  throw InputError(
+      "fastdp cannot run inside a CUDA graph capture: a replay would repeat one step's learning "
+      "rate and counters. Capture the model alone with torch.cuda.make_graphed_callables(), and "
+      "call backward() and optimizer.step() outside the capture.");
+}
+
+}  // namespace
+
+CudaDevice::CudaDevice(int gpu, const Group& group) : group_(group) {
+  const OnGpu on(gpu);
+  stream_ = std::make_shared<SideStream>(gpu);
+  load_update_kernels();
+  load_sum_kernels();
+  load_control_kernels();
+  const Buffer status = stream_->allocate_mapped(sizeof(Status));
+  watchdog_ = std::make_shared<Watchdog>(gpu, status, group.rank, group.timeout);
+  halted_ = stream_->allocate(sizeof(uint32_t));
+  scratch_ = stream_->allocate(kSquaresScratch * sizeof(double));
+  queue_ = {stream_->get(),
+            {halted_.as<uint32_t>(), status.as<Status>()},
+            std::min(kMaxThreads, attribute(cudaDevAttrMaxThreadsPerBlock, gpu))};
+  multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount, gpu);
+}
+
+std::shared_ptr<CudaDevice> CudaDevice::from(const std::shared_ptr<Device>& device) {
+  if (auto gpu = std::dynamic_pointer_cast<CudaDevice>(device)) return gpu;
+  throw InputError("this transport needs a model on a GPU. Pass transport=\"auto\" to fuse().");
+}
+
+Buffer CudaDevice::allocate(int64_t bytes, std::function<bool()> may_free) {
+  const OnGpu on(gpu());
+  const Buffer buffer = stream_->allocate(bytes, std::move(may_free));
+  finish();  // any stream, and any rank, may use the zeros from now on
+  watchdog_->forget_unused();
+  return buffer;
+}
+
+void CudaDevice::follow(Stream stream) {
+  const OnGpu on(gpu());
+  const std::lock_guard lock(ordering_);
+  stream_->order(uncaptured(stream), queue_.stream);
+}
+
+void CudaDevice::lead(Stream stream) {
+  const OnGpu on(gpu());
+  const std::lock_guard lock(ordering_);
+  stream_->order(queue_.stream, uncaptured(stream));
+}
+
+// Polls, because cudaStreamSynchronize has no deadline and ignores Ctrl-C.
+void CudaDevice::finish() {
+  const OnGpu on(gpu());
+  const std::function<std::string()> awaited = [&] {
+    return text("GPU ", gpu(), group_.size > 1 ? ", which may be waiting for another rank" : "");
+  };
+  Patience patience(group_);
+  cudaError_t state;
+  while ((state = cudaStreamQuery(queue_.stream)) == cudaErrorNotReady) {
+    check();
+    patience.pause(awaited);
+  }
+  require(state, "cudaStreamQuery");
+  check();
+}
+
+void CudaDevice::copy(void* to, const void* from, int64_t bytes) {
+  const OnGpu on(gpu());
+  launch_copy(queue_, to, from, bytes);
+}
+
+void CudaDevice::upload(void* to, const void* host, int64_t bytes) {
+  const OnGpu on(gpu());
+  launch_upload(queue_, to, host, bytes);
+}
+
+void CudaDevice::download(void* host, const void* from, int64_t bytes) {
+  const OnGpu on(gpu());
+  finish();  // with the stream idle, the two calls below have nothing to wait for but the copy
+  require(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, queue_.stream),
+          "cudaMemcpyAsync");
+  require(cudaStreamSynchronize(queue_.stream), "cudaStreamSynchronize");
+}
+
+void CudaDevice::sum(DType dtype, const std::vector<SumTask>& tasks) {
+  const OnGpu on(gpu());
+  launch_sum(queue_, dtype, tasks);
+}
+
+void CudaDevice::sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) {
+  const OnGpu on(gpu());
+  const std::lock_guard lock(ordering_);  // its two kernels share the scratch memory
+  launch_sum_squares(queue_, dtype, tasks, scratch_.as<double>());
+}
+
+void CudaDevice::checksum(const std::vector<ChecksumTask>& tasks) {
+  const OnGpu on(gpu());
+  launch_checksum(queue_, tasks);
+}
+
+void CudaDevice::update(const UpdateBatch& batch) {
+  const OnGpu on(gpu());
+  launch_update(queue_, batch, nullptr);
+}
+
+void CudaDevice::compare(const Board& board, int64_t words, const Explain& explain) {
+  const OnGpu on(gpu());
+  launch_compare(queue_, board, words, watchdog_->remember(explain));
+}
+
+void CudaDevice::abandon(const std::string& reason) noexcept {
+  if (is_forked()) return;
+  // On another thread: the reason may be that this one is capturing a graph, where a query fails.
+  const auto deadline = std::chrono::steady_clock::now() + kGrace;
+  in_background(gpu(), kGrace, [stream = stream_, watchdog = watchdog_, deadline] {
+    return watchdog->has_failed() || stream->is_idle() ||
+           std::chrono::steady_clock::now() > deadline;
+  });
+  watchdog_->fail(std::make_exception_ptr(TrainingError(reason)));
+}
+
+std::shared_ptr<Device> make_device(int gpu, const Group& group) {
+  return std::make_shared<CudaDevice>(gpu, group);
+}
+
+}  // namespace fastdp::cuda

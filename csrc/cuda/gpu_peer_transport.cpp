@@ -1,0 +1,153 @@
+#include "cuda/gpu_peer_transport.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/backend.h"
+#include "cuda/ipc.h"
+#include "cuda/runtime.h"
+
+namespace fastdp::cuda {
+namespace {
+
+// Tells our kernels which ranks have left, and the other ranks when we do. Leaving is no failure
+// in itself: only a kernel knows whether it is still waiting for that rank.
+class PeerLink final : public Link {
+ public:
+  PeerLink(std::shared_ptr<Neighbours> neighbours, Buffer gone)
+      : neighbours_(std::move(neighbours)), gone_(std::move(gone)) {}
+
+  std::string poll() override {
+    for (int rank = 0; rank < gone_.bytes / int64_t{sizeof(uint32_t)}; ++rank) {
+      // Release: a kernel that sees this sees whatever that rank signalled before it left.
+      if (neighbours_->has_left(rank)) __atomic_store_n(gone() + rank, 1, __ATOMIC_RELEASE);
+    }
+    return "";
+  }
+
+  void sever(const std::string& reason) noexcept override { neighbours_->leave(reason); }
+
+  uint32_t* gone() const { return gone_.as<uint32_t>(); }
+
+ private:
+  std::shared_ptr<Neighbours> neighbours_;
+  Buffer gone_;
+};
+
+// It may outlive the group, whose callbacks it must not hold.
+Explain explain_barrier(std::shared_ptr<Neighbours> neighbours, int rank, Seconds timeout) {
+  return std::make_shared<Explain::element_type>([=](const Difference& awaited) {
+    if (awaited.value == static_cast<uint64_t>(Verdict::kGone)) {
+      return neighbours->farewell(awaited.rank);
+    }
+    const char* action = awaited_action(static_cast<Counter>(awaited.word));
+    return gave_up(rank, timeout, text("rank ", awaited.rank, " ", action));
+  });
+}
+
+class GpuPeerTransport final : public PeerTransport {
+ public:
+  GpuPeerTransport(std::shared_ptr<CudaDevice> device, const Plan& plan, const Group& group,
+                   std::shared_ptr<Neighbours> neighbours, std::vector<Buffer> counters,
+                   PeerArenas arenas)
+      : PeerTransport(device, plan, group.rank, std::move(arenas)),
+        gpu_(std::move(device)),
+        counters_(std::move(counters)),
+        addresses_(gpu_->allocate(group.size * sizeof(uint64_t*))),
+        blocks_finished_(gpu_->allocate(sizeof(uint32_t))),
+        explain_(explain_barrier(neighbours, group.rank, group.timeout)),
+        link_(std::make_shared<PeerLink>(
+            neighbours, gpu_->stream()->allocate_mapped(group.size * sizeof(uint32_t)))) {
+    std::vector<uint64_t*> addresses;
+    for (const Buffer& buffer : counters_) addresses.push_back(buffer.as<uint64_t>());
+    gpu_->upload(addresses_.at(0), addresses.data(), addresses_.bytes);
+    barrier_ = {addresses_.as<uint64_t*>(),
+                link_->gone(),
+                blocks_finished_.as<uint32_t>(),
+                group.rank,
+                group.size,
+                0,
+                static_cast<int64_t>(std::min(group.timeout.count(), 1e9) * 1e9),
+                gpu_->watchdog()->remember(explain_)};
+    gpu_->watchdog()->watch(link_);
+  }
+
+  // Our queued kernels may have yet to signal, and still need the watchdog's news.
+  ~GpuPeerTransport() override {
+    gpu_->stream()->when_idle([link = link_, watchdog = gpu_->watchdog()] {
+      if (watchdog->has_failed()) watchdog->fail(nullptr);  // so that the others hear the reason
+      link->sever("");
+    });
+  }
+
+  void abandon(const std::string& reason) noexcept override { gpu_->abandon(reason); }
+
+ private:
+  Barrier at(uint64_t value) const {
+    Barrier barrier = barrier_;
+    barrier.value = value;
+    return barrier;
+  }
+
+  void signal(Counter counter, uint64_t value) override {
+    const OnGpu on(gpu_->gpu());
+    launch_signal(gpu_->queue(), at(value), counter);
+  }
+
+  void await(Counter counter, uint64_t value) override {
+    const OnGpu on(gpu_->gpu());
+    launch_await(gpu_->queue(), at(value), counter);
+  }
+
+  void update_replicas(const std::vector<const UpdateBatch*>& batches, const Replicas& replicas,
+                       uint64_t value) override {
+    std::vector<const UpdateBatch*> ours;
+    std::copy_if(batches.begin(), batches.end(), std::back_inserter(ours),
+                 [](const UpdateBatch* batch) { return !batch->tasks.empty(); });
+    if (ours.empty()) {
+      signal(Counter::kOpen, value);
+      signal(Counter::kDone, value);
+      return await(Counter::kDone, value);
+    }
+    const OnGpu on(gpu_->gpu());
+    // Blocks that spin must leave whole multiprocessors free for backward, and for any NCCL kernel
+    // that another rank needs before it can open.
+    const int max_blocks = std::max(gpu_->multiprocessors() / 2, 1);
+    for (const UpdateBatch* batch : ours) {
+      const Replication replication{replicas, at(value), batch == ours.front(),
+                                    batch == ours.back(), max_blocks};
+      launch_update(gpu_->queue(), *batch, &replication);
+    }
+  }
+
+  std::shared_ptr<CudaDevice> gpu_;
+  std::vector<Buffer> counters_;
+  Buffer addresses_, blocks_finished_;
+  Explain explain_;
+  std::shared_ptr<PeerLink> link_;
+  Barrier barrier_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> device,
+                                                   const Plan& plan, const Group& group,
+                                                   std::shared_ptr<Neighbours> neighbours,
+                                                   const ShareMemory& share) {
+  const OnGpu on(device->gpu());
+  std::vector<Buffer> counters = share(kCounters * group.size * sizeof(uint64_t));
+  test_access(*device, group, counters);
+  return std::make_shared<GpuPeerTransport>(device, plan, group, std::move(neighbours),
+                                            std::move(counters), PeerArenas::make(plan, share));
+}
+
+std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
+                                               const Group& group) {
+  const std::shared_ptr<CudaDevice> gpu = CudaDevice::from(device);
+  const auto neighbours = std::make_shared<Neighbours>(group);
+  return make_gpu_peer_transport(gpu, plan, group, neighbours, [&](int64_t bytes) {
+    return share_by_ipc(*gpu, group, neighbours, bytes);
+  });
+}
+
+}  // namespace fastdp::cuda

@@ -1,0 +1,22 @@
+// The `peer` transport on GPUs: kernels raise and await the four counters.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "cuda/cuda_device.h"
+#include "cuda/neighbours.h"
+
+namespace fastdp::cuda {
+
+// Collective: allocates zeroed device memory and returns every rank's.
+using ShareMemory = std::function<std::vector<Buffer>(int64_t bytes)>;
+
+// Collective. make_peer_transport is this over CUDA IPC; ranks that are threads of one process
+// cannot use IPC, and pass plain pointers.
+std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> device,
+                                                   const Plan& plan, const Group& group,
+                                                   std::shared_ptr<Neighbours> neighbours,
+                                                   const ShareMemory& share);
+
+}  // namespace fastdp::cuda

@@ -1,0 +1,66 @@
+// Launchers for the kernels. Each queues work and returns; the queue's GPU must be current.
+//
+// Tasks travel as kernel arguments, so there is no staging buffer to guard and nothing to wait for.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
+#include "core/peer_transport.h"
+#include "cuda/status.h"
+
+namespace fastdp::cuda {
+
+inline constexpr int kMaxThreads = 256;
+
+struct Queue {
+  cudaStream_t stream;
+  Alarm alarm;
+  int threads;  // per block: a power of two, at most kMaxThreads
+};
+
+// update.cu
+
+// What makes an update the `peer` transport's one kernel. A step that needs several launches opens
+// in the first and closes in the last.
+struct Replication {
+  Replicas replicas;
+  Barrier barrier;
+  bool opens;   // first signal and await kOpen
+  bool closes;  // last signal and await kDone
+  int max_blocks;
+};
+
+// `batch` must have a task if `replication` is not null.
+void launch_update(const Queue& queue, const UpdateBatch& batch, const Replication* replication);
+
+// sum.cu
+
+// Doubles of device memory that launch_sum_squares needs.
+extern const int64_t kSquaresScratch;
+
+void launch_sum(const Queue& queue, DType dtype, const std::vector<SumTask>& tasks);
+void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<SquaresTask>& tasks,
+                        double* scratch);
+void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks);
+
+// control.cu. Copies are kernels too, so that they stop with the rest: a failed rank no longer
+// waits, and must not run ahead and overwrite a report that another rank has yet to read.
+
+// A null `from` reads as zeros.
+void launch_copy(const Queue& queue, void* to, const void* from, int64_t bytes);
+void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes);
+void launch_compare(const Queue& queue, const Board& board, int64_t words, uint64_t explanation);
+// Halts the device if the host has said stop, and tells the host that the stream has got here.
+void launch_checkpoint(const Queue& queue, uint64_t number);
+void launch_signal(const Queue& queue, const Barrier& barrier, Counter counter);
+void launch_await(const Queue& queue, const Barrier& barrier, Counter counter);
+
+// CUDA loads a kernel at its first launch and may wait for running kernels to do so. If those spin
+// for another rank, that is a deadlock. So each file's kernels are loaded at the start.
+void load_update_kernels();
+void load_sum_kernels();
+void load_control_kernels();
+
+}  // namespace fastdp::cuda

@@ -1,0 +1,135 @@
+#include "cuda/watchdog.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "cuda/background.h"
+
+namespace fastdp::cuda {
+namespace {
+
+// A collective can end here while NCCL's network thread still holds our part of it. An abort would
+// drop that, and with it the report from which another rank learns what went wrong.
+constexpr Seconds kFlush{0.25};
+
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& caught) {
+    return caught.what();
+  }
+}
+
+}  // namespace
+
+Watchdog::Watchdog(int gpu, Buffer status, int rank, Seconds timeout)
+    : gpu_(gpu),
+      memory_(std::move(status)),
+      status_(*memory_.as<Status>()),
+      rank_(rank),
+      timeout_(timeout) {}
+
+void Watchdog::watch(std::weak_ptr<Link> link) {
+  const std::lock_guard lock(mutex_);
+  const auto expired = [](const std::weak_ptr<Link>& old) { return old.expired(); };
+  links_.erase(std::remove_if(links_.begin(), links_.end(), expired), links_.end());
+  links_.push_back(std::move(link));
+  if (std::exchange(started_, true)) return;
+  in_background(gpu_, Seconds{0}, [weak = weak_from_this()] {
+    const std::shared_ptr<Watchdog> self = weak.lock();
+    if (self) self->inspect();
+    return !self || self->failed_;
+  });
+}
+
+std::vector<std::shared_ptr<Link>> Watchdog::links() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Link>> live;
+  for (const std::weak_ptr<Link>& weak : links_) {
+    if (auto link = weak.lock()) live.push_back(std::move(link));
+  }
+  return live;
+}
+
+uint64_t Watchdog::remember(const Explain& explain) {
+  const std::lock_guard lock(mutex_);
+  return explanations_.try_emplace(reinterpret_cast<uintptr_t>(explain.get()), explain)
+      .first->first;
+}
+
+void Watchdog::forget_unused() {
+  const std::lock_guard lock(mutex_);
+  for (auto entry = explanations_.begin(); entry != explanations_.end();) {
+    entry = entry->second.use_count() == 1 ? explanations_.erase(entry) : std::next(entry);
+  }
+}
+
+// Acquire pairs with the release in the kernels' fail().
+Verdict Watchdog::verdict() const {
+  return Verdict{__atomic_load_n(&status_.verdict, __ATOMIC_ACQUIRE)};
+}
+
+// Acquire pairs with the release in the checkpoint kernel.
+bool Watchdog::is_waiting() const {
+  return __atomic_load_n(&status_.checkpoint, __ATOMIC_ACQUIRE) < expected_;
+}
+
+bool Watchdog::has_failed() const { return failed_ || verdict() != Verdict::kNone; }
+
+std::exception_ptr Watchdog::failure() {
+  const std::lock_guard lock(mutex_);
+  const Verdict found = verdict();
+  if (found == Verdict::kNone) return failure_;
+  const std::string message = (*explanations_.at(status_.explanation))(status_.difference);
+  return found == Verdict::kLate ? std::make_exception_ptr(DeadlineError(message))
+                                 : std::make_exception_ptr(TrainingError(message));
+}
+
+void Watchdog::check() {
+  if (has_failed()) std::rethrow_exception(failure());
+}
+
+void Watchdog::fail(std::exception_ptr error) noexcept {
+  bool first = false;
+  {
+    const std::lock_guard lock(mutex_);
+    first = !failed_;
+    if (first) failure_ = std::move(error);
+    failed_ = true;
+  }
+  if (!first) {
+    // The caller may be about to exit, and the other ranks should hear why.
+    poll_for(kGrace, [&] { return severed_.load(); });
+    return;
+  }
+  // A stream that is stuck without a verdict has nothing to flush.
+  if (verdict() != Verdict::kNone || !is_waiting()) std::this_thread::sleep_for(kFlush);
+  // Before any link is severed: an aborted collective ends as if it had worked, and the checkpoint
+  // after it must already find this word set, or an update would use its garbage.
+  __atomic_store_n(&status_.stop, 1, __ATOMIC_SEQ_CST);
+  const std::string reason = message_of(failure());
+  for (const std::shared_ptr<Link>& link : links()) link->sever(reason);
+  severed_ = true;
+}
+
+void Watchdog::inspect() {
+  // Ranks that disagree go on to queue collectives that do not match, so the stream may be stuck.
+  if (verdict() != Verdict::kNone) return fail(nullptr);
+
+  for (const std::shared_ptr<Link>& link : links()) {
+    const std::string trouble = link->poll();
+    if (trouble.empty()) continue;
+    // A rank that found a disagreement leaves. Let our stream reach the same verdict first.
+    poll_for(kGrace, [&] { return has_failed() || !is_waiting(); });
+    return fail(std::make_exception_ptr(TrainingError(trouble)));
+  }
+
+  const uint64_t passed = __atomic_load_n(&status_.checkpoint, __ATOMIC_RELAXED);
+  if (std::exchange(passed_, passed) != passed || !is_waiting()) last_progress_ = Clock::now();
+  if (Clock::now() - last_progress_ < timeout_) return;
+  fail(std::make_exception_ptr(
+      DeadlineError(gave_up(rank_, timeout_, "the other ranks to join an NCCL collective"))));
+}
+
+}  // namespace fastdp::cuda

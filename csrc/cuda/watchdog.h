@@ -1,0 +1,82 @@
+// Notices a failure while the host is elsewhere, perhaps waiting in torch for a stuck stream.
+//
+// It learns everything from mapped memory and never calls CUDA, which a stuck launch could block.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/group.h"
+#include "cuda/status.h"
+
+namespace fastdp::cuda {
+
+// How long work that is already queued may still run after a failure. It may hold a report that
+// the other ranks need to explain the failure, or the end of a step that was sound.
+inline constexpr Seconds kGrace{3};
+
+// A connection to the other ranks. Both calls come from any thread, and must not enter Python.
+class Link {
+ public:
+  virtual ~Link() = default;
+  // What is wrong with it, or "".
+  virtual std::string poll() = 0;
+  // Frees our kernels from their waits and, if it can, the other ranks'. Called at most once.
+  virtual void sever(const std::string& reason) noexcept = 0;
+};
+
+class Watchdog : public std::enable_shared_from_this<Watchdog> {
+ public:
+  // `status` is a Status in mapped memory.
+  Watchdog(int gpu, Buffer status, int rank, Seconds timeout);
+
+  // The first link starts the thread, so a single rank has none. It ends with this object.
+  void watch(std::weak_ptr<Link> link);
+
+  // The number by which a kernel names `explain` in its verdict.
+  uint64_t remember(const Explain& explain);
+  // Drops those that nobody else holds. No kernel may be queued.
+  void forget_unused();
+
+  // Starts the clock on a collective, and returns the number of the checkpoint that must follow it.
+  uint64_t expect_checkpoint() { return ++expected_; }
+
+  bool has_failed() const;
+  // Throws the first failure, if any.
+  void check();
+  // Halts the device and severs the links, for good. A kernel's verdict overrides `error`.
+  void fail(std::exception_ptr error) noexcept;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void inspect();
+  bool is_waiting() const;
+  Verdict verdict() const;
+  std::exception_ptr failure();
+  std::vector<std::shared_ptr<Link>> links();
+
+  int gpu_;
+  Buffer memory_;
+  Status& status_;
+  int rank_;
+  Seconds timeout_;
+  std::atomic<uint64_t> expected_{0};
+  std::atomic<bool> failed_{false}, severed_{false};
+
+  std::mutex mutex_;  // guards the four below, and is never held across a wait
+  std::exception_ptr failure_;
+  std::map<uint64_t, Explain> explanations_;
+  std::vector<std::weak_ptr<Link>> links_;
+  bool started_ = false;
+
+  // The thread's own.
+  uint64_t passed_ = 0;
+  Clock::time_point last_progress_ = Clock::now();
+};
+
+}  // namespace fastdp::cuda
