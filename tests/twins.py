@@ -89,6 +89,12 @@ class Job:
         optimizer = optimizer_class(model.parameters(), weight_decay=0.01, **extra)
         return self.wrap(model, optimizer, **ddp_options), optimizer
 
+    def notice_errors(self, model):
+        """A GPU reports a disagreement at the first call after its work has run."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+            model._coordinator.layout.engine.check()
+
     def loss(self, model, **kwargs):
         inputs = self.randn(5, 8).to(next(model.parameters()).dtype)
         return (model(inputs, **kwargs).float() - 1).square().mean()

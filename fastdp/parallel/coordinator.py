@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,6 @@ class Coordinator:
         members = self._survey(device, was_trainable=set())
         self.backend = Backend(ranks, device, options)
         self._plan(members, new=[m.parameter for m in members if m.shared])
-        self._note_unhooked_gradients(hooked=())
         self._broadcast(survey.shared_buffers(module).values())
         for adopted in self.optimizers:
             adopted.install(self)
@@ -89,11 +88,14 @@ class Coordinator:
             self.rounds = Rounds(self.layout)
         self._structure = survey.Structure(self.module)
         self._in_model = {id(p) for p in self.module.parameters()}
+        self._attach_hooks()
+        for adopted in self.optimizers:
+            adopted.use(self.layout)
+
+    def _attach_hooks(self) -> None:
         # A single rank has nothing to do during backward, unless it is to update there.
         busy = self.ranks.size > 1 or self.options.overlap == "update"
         self._hooks.attach(self.layout.averaged if busy else [])
-        for adopted in self.optimizers:
-            adopted.use(self.layout)
 
     def _warn_of_limits(self, members: list[survey.Member]) -> None:
         if self.ranks.rank != 0 or self.ranks.size == 1:
@@ -122,12 +124,17 @@ class Coordinator:
         self._hooks.armed = False  # autograd drops the callback of a pass that raised
         self.layout.engine.check()
         self.backend.follow_torch_threads()
-        if not (
-            self._has_same_parameters()
-            and self.layout.follow_parameters()
-            and all(updates.is_planned(adopted, self.layout) for adopted in self.optimizers)
+        moved = self.layout.moved()
+        if (
+            not self._has_same_parameters()
+            or self.layout.has_thawed()
+            or not all(slot.fits(slot.parameter) for slot in moved)
+            or not all(updates.is_planned(adopted, self.layout) for adopted in self.optimizers)
         ):
             self._replan()
+        elif moved:
+            self.layout.follow(moved)
+            self._attach_hooks()  # a change of dtype or device, even undone, drops them
 
     def _has_same_parameters(self) -> bool:
         if not self._structure.changed():
@@ -150,18 +157,10 @@ class Coordinator:
 
     def _replan(self) -> None:
         old = self.layout
-        was_averaged = {id(slot.parameter) for slot in old.averaged}
-        members = self._survey(self.backend.device, was_averaged)
+        members = self._survey(self.backend.device, {id(s.parameter) for s in old.averaged})
         self._release()
         new = [m.parameter for m in members if m.shared and id(m.parameter) not in old.slot_of]
         self._plan(members, new)
-        self._note_unhooked_gradients(was_averaged)
-
-    def _note_unhooked_gradients(self, hooked: Container[int]) -> None:
-        self._hooks.unreduced |= self.ranks.size > 1 and any(
-            slot.parameter.grad is not None and id(slot.parameter) not in hooked
-            for slot in self.layout.averaged
-        )
 
     def _release(self) -> None:
         """Takes state, gradients and weights out of the transport's memory."""

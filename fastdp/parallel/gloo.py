@@ -4,6 +4,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ class GlooCommunicator:
         store = dist.PrefixStore(
             f"fastdp/{name}/", dist.distributed_c10d._get_process_group_store(ranks.group)
         )
-        self._gloo = dist.ProcessGroupGloo(
+        self._gloo: Any = dist.ProcessGroupGloo(
             store, ranks.rank, ranks.size, timedelta(seconds=ranks.timeout)
         )
         self._rank, self._size = ranks.rank, ranks.size

@@ -70,11 +70,13 @@ class Hooks:
         self.unreduced = False
 
     def attach(self, slots: list[Slot]) -> None:
-        for _, handle in self._handles:
+        hooked, self._handles = dict(self._handles), []
+        for handle in hooked.values():
             handle.remove()
-        self._handles = []
         for slot in slots:
             node = _gradient_accumulator(slot.parameter)  # kept: autograd holds it only weakly
+            if node not in hooked and slot.parameter.grad is not None:  # it arrived unseen
+                self.unreduced = True
             self._handles.append((node, node.register_hook(_weakly(self._on_gradient, slot))))
 
     def after_forward(self, output: Any, synchronise: bool) -> None:

@@ -133,22 +133,23 @@ class Layout:
     def state_dtype(self, slot: Slot) -> torch.dtype:
         return torch.float32 if self.backend.options.master_weights else slot.home.dtype
 
-    def follow_parameters(self) -> bool:
-        """Takes in weights that the script gave new memory. False if that needs a new plan."""
-        if any(parameter.requires_grad for parameter in self._frozen):
-            return False
+    def has_thawed(self) -> bool:
+        return any(parameter.requires_grad for parameter in self._frozen)
+
+    def moved(self) -> list[Slot]:
+        """Those to which the script has given new memory."""
         if [slot.parameter.data_ptr() for slot in self._reachable] == self._addresses:
-            return True
-        moved = [s for s in self._reachable if s.parameter.data_ptr() != s.home.data_ptr()]
-        if not all(slot.fits(slot.parameter) for slot in moved):
-            return False
+            return []
+        return [s for s in self._reachable if s.parameter.data_ptr() != s.home.data_ptr()]
+
+    def follow(self, moved: Sequence[Slot]) -> None:
+        """Each must still fit its slot."""
         for slot in moved:
             if slot.sharded:
                 slot.parameter.data = slot.home.copy_(slot.parameter.data)
             else:
                 slot.home = slot.parameter.data
         self._bind_weights()
-        return True
 
     def release_weights(self) -> None:
         """Gives the sharded weights ordinary memory again."""

@@ -75,7 +75,8 @@ class Ranks:
         self._wait(dist.broadcast(carried, group=self.group, group_src=0, async_op=True))
         tensor.copy_(carried)
 
-    def _wait(self, work: dist.Work) -> None:
+    def _wait(self, work: dist.Work | None) -> None:
+        assert work is not None
         try:
             work.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:

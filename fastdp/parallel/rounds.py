@@ -16,7 +16,8 @@ _NOTHING, _GRADIENT, _SPARSE = _C.Offer.NOTHING, _C.Offer.GRADIENT, _C.Offer.SPA
 
 
 def _holders(grads: dict[int, ShardedGrad], index: int) -> int:
-    return sys.getrefcount(grads[index]) + grads[index]._use_count()
+    """References from Python and from C++. Only a change in the number means anything."""
+    return sys.getrefcount(grads[index]) + int(grads[index]._use_count())  # type: ignore[attr-defined]
 
 
 class Rounds:

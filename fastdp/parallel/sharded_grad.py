@@ -47,14 +47,16 @@ class ShardedGrad(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        # `p.grad.data *= 2` assigns the alias back.
-        if not (isinstance(value, ShardedGrad) and value.cell is self.cell):
-            self.cell.assign(self.cell.slot.conform(whole(value).detach()))
-            self.cell.shards.edits += 1
+        cell = self.cell
+        if isinstance(value, ShardedGrad) and value.cell is cell:  # from `p.grad.data *= 2`
+            return
+        cell.assign(whole(value).detach())
+        # Module.to() comes here with another dtype or device, which this tensor cannot take on.
+        _make_plain(cell)
 
     @classmethod
     @torch._disable_dynamo
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -65,6 +67,12 @@ class ShardedGrad(Tensor):
 
 def whole(tensor: Tensor) -> Tensor:
     return tensor.cell.value() if isinstance(tensor, ShardedGrad) else tensor
+
+
+def _make_plain(cell: Cell) -> None:
+    parameter = cell.slot.parameter
+    if isinstance(parameter.grad, ShardedGrad) and parameter.grad.cell is cell:
+        parameter.grad = cell.whole
 
 
 def _on_whole(name: str) -> Callable[..., Any]:
@@ -152,11 +160,9 @@ def _zero_all(tensors: Sequence[Tensor]) -> None:
         if not isinstance(tensor, ShardedGrad):
             tensor.zero_()
             continue
-        cell, parameter = tensor.cell, tensor.cell.slot.parameter
+        cell = tensor.cell
         cell.assign((empty_as(tensor) if cell.whole is None else cell.whole).zero_())
-        # Autograd adds to a plain tensor much faster.
-        if isinstance(parameter.grad, ShardedGrad) and parameter.grad.cell is cell:
-            parameter.grad = cell.whole
+        _make_plain(cell)  # which autograd adds to much faster
 
 
 def _for_one(for_all: Callable[..., Any]) -> Callable[..., Any]:

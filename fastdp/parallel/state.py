@@ -67,8 +67,8 @@ class State:
         entry = self._optimizer.state.get(slot.parameter)
         if slot.sharded:
             placeholder = self._placeholders.get(slot.index)
-            if placeholder is None or placeholder is not entry:
-                placeholder = self._stage(slot, names, entry or {})
+            if placeholder is None or placeholder is not entry:  # type: ignore[comparison-overlap]
+                return self._stage(slot, names, entry or {}).addresses
             return placeholder.addresses
         bound = self._bound.get(slot.index)
         if bound and bound[0] == names:

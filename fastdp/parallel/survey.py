@@ -159,9 +159,9 @@ def require_fit(
 ) -> None:
     """Collective: raises on every rank if any rank's model is unfit, or unlike rank 0's."""
     problem = next(_problems(module, members, device), "")
-    for rank, theirs in enumerate(ranks.all_gather_bytes(problem.encode())):
-        if theirs:
-            raise InputError((f"on rank {rank}, " if ranks.size > 1 else "") + theirs.decode())
+    for rank, found in enumerate(ranks.all_gather_bytes(problem.encode())):
+        if found:
+            raise InputError((f"on rank {rank}, " if ranks.size > 1 else "") + found.decode())
 
     description = json.dumps(_describe(module, members, options)).encode()
     if len(set(ranks.all_gather_bytes(hashlib.sha256(description).digest()))) == 1:

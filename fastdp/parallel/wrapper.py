@@ -1,6 +1,5 @@
 """`fuse`, and the module that it returns."""
 
-import contextlib
 import functools
 import gc
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ class FusedDataParallel(DistributedDataParallel):
     """A model that `fuse` has wrapped.
 
     It is a DistributedDataParallel because libraries test for that class to unwrap a model or to
-    use `no_sync`. DDP's constructor never runs.
+    use `no_sync`. DDP's constructor never runs; `no_sync` is all that is inherited in earnest.
     """
 
     module: nn.Module
@@ -36,7 +35,7 @@ class FusedDataParallel(DistributedDataParallel):
         self._coordinator: Coordinator | None = coordinator
         self._is_copy = False
         self.require_backward_grad_sync = True
-        self.process_group = coordinator.ranks.group
+        self.process_group = coordinator.ranks.group  # type: ignore[assignment]
         self.device = coordinator.backend.device
         self.device_ids = [self.device.index] if move_inputs else None
         self.output_device = self.device.index if move_inputs else None
@@ -78,10 +77,6 @@ class FusedDataParallel(DistributedDataParallel):
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(_refuse_to_train_a_copy)
-
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Backward passes whose forward pass runs in here only accumulate, as under DDP."""
-        return super().no_sync()  # type: ignore[no-any-return]
 
     def stats(self) -> dict[str, Any]:
         """What this rank's engine has chosen and done. docs/api.md lists the keys."""

@@ -1,0 +1,328 @@
+"""Whatever cannot work raises on every rank, names its cause, and leaves the weights alone."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, AdamW
+
+import fastdp
+from tests.twins import SETTINGS, assert_close, run_fused, saved_state, settings, weights
+
+PEER = SETTINGS[0]
+
+
+def raises(pattern):
+    return pytest.raises(fastdp.FastdpError, match=pattern)
+
+
+def with_parameter(tensor):
+    net = nn.Linear(8, 3)
+    net.extra = nn.Parameter(tensor)
+    return net
+
+
+def sharing_memory():
+    net = nn.Linear(8, 3)
+    net.extra = nn.Parameter(net.weight.data[1])
+    return net
+
+
+# What rank 1 builds where the others have Linear(8, 3), and the error.
+UNFIT = [
+    (
+        lambda: nn.Linear(8, 4),
+        r"'weight' \(shape \(3, 8\).*rank 1 has parameter 'weight' \(shape \(4",
+    ),
+    (lambda: nn.Linear(8, 3, bias=False), r"'bias'.*rank 1 has nothing more"),
+    (lambda: nn.Linear(8, 3).bfloat16(), r"'weight'.*float32.*rank 1.*bfloat16"),
+    (lambda: nn.Linear(8, 3).requires_grad_(False), r"'weight'.*trainable.*rank 1.*frozen"),
+    (lambda: with_parameter(torch.ones(2).double()), r"rank 1, parameter 'extra' is torch.float64"),
+    (lambda: with_parameter(torch.ones(2).cfloat()), r"'extra' is torch.complex64"),
+    (lambda: with_parameter(torch.ones(2).to_sparse()), r"'extra' is sparse"),
+    (lambda: nn.Sequential(nn.Embedding(4, 4, sparse=True)), r"'0.weight' gets sparse gradients"),
+    (lambda: nn.LazyLinear(3), r"'weight' is not initialised"),
+]
+
+
+def unfit_models(job):
+    for build, pattern in UNFIT:
+        net = (build() if job.rank == 1 else nn.Linear(8, 3)).to(job.device)
+        before = weights(net) if job.rank != 1 else None
+        with raises(pattern) as caught:
+            job.start(SGD, net)
+        assert isinstance(caught.value, ValueError)
+        assert before is None or all(map(torch.equal, weights(net).values(), before.values()))
+    job.options["bucket_cap_mb"] = 1 + job.rank
+    with raises(r"bucket_cap_mb=1 where rank 1 has bucket_cap_mb=2"):
+        job.start()
+
+
+@settings(lambda setting: setting.shard)
+def test_unfit_or_unlike_models(setting):
+    run_fused(unfit_models, setting, world_size=3)
+
+
+class Lookup(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.table, self.scale = nn.Parameter(torch.randn(9, 3)), nn.Parameter(torch.ones(3))
+        self.sparse = sparse
+
+    def forward(self, inputs):
+        rows = inputs.argmax(1)
+        return nn.functional.embedding(rows, self.table, sparse=self.sparse) * self.scale
+
+
+def fails_and_keeps_the_weights(job, model, optimizer, pattern, between=lambda: None):
+    before = weights(model)
+    with raises(pattern):
+        job.train(model, optimizer, 1, between)
+        job.notice_errors(model)
+    assert_close(weights(model), before, tolerance=0)
+
+
+def sparse_gradient(job, sparse_ranks):
+    model, optimizer = job.start(SGD, Lookup(job.rank in sparse_ranks))
+    fails_and_keeps_the_weights(job, model, optimizer, r"'table' has a sparse gradient")
+
+
+@settings()
+@pytest.mark.parametrize(("world_size", "sparse_ranks"), [(1, [0]), (2, [1]), (2, [0, 1])])
+def test_a_sparse_gradient(setting, world_size, sparse_ranks):
+    run_fused(sparse_gradient, setting, sparse_ranks, world_size=world_size)
+
+
+def settings_differ(job):
+    for optimizer_class, change, pattern in [
+        (AdamW, {"lr": 0.5}, "lr differs between rank 0 and rank 2"),
+        (AdamW, {"betas": (0.9, 0.5)}, r"betas\[1\] differs"),
+        (torch.optim.RMSprop, {"lr": 0.5}, "lr differs between rank 0 and rank 2"),
+    ]:
+        model, optimizer = job.start(optimizer_class)
+        job.train(model, optimizer, 2)
+        if job.rank == 2:
+            optimizer.param_groups[0] |= change
+        if optimizer_class is AdamW or job.device.type == "cpu":
+            fails_and_keeps_the_weights(job, model, optimizer, pattern)
+            with raises(pattern):  # and it stays failed
+                job.loss(model)
+        if optimizer_class is AdamW and job.device.type == "cpu" and job.setting.lone_reads:
+            assert saved_state(optimizer)[0]["step"] == 2  # nothing is lost
+
+
+@settings()
+def test_settings_that_differ_between_ranks(setting):
+    run_fused(settings_differ, setting, world_size=3)
+
+
+def one_weight_is_edited(job):
+    for name, element in [("2.weight", 0), ("2.weight", -1), ("0.bias", 3)]:
+        net = job.mlp()
+        net[0].bias.requires_grad_(False)
+        model, optimizer = job.start(SGD, net)
+        job.train(model, optimizer, 2)
+        if job.rank == 1:
+            net.get_parameter(name).data.view(-1)[element] += 1e-3
+        with raises(rf"'{name}' differs between rank 0 and rank 1"):
+            job.train(model, optimizer, 16)
+            job.notice_errors(model)
+
+
+@settings()
+def test_a_weight_edited_on_one_rank(setting):
+    run_fused(one_weight_is_edited, setting)
+
+
+def out_of_step(job):
+    model, optimizer = job.start(AdamW)
+    with raises(r"rank 0 is in optimizer.step\(\) while rank 1 is averaging gradients"):
+        for _ in range(2):
+            job.loss(model).backward()
+            if job.rank == 0:
+                optimizer.step()
+        job.notice_errors(model)
+
+    model, optimizer = job.start(AdamW)
+    job.train(model, optimizer, 1)
+    if job.rank == 1:
+        optimizer.state.clear()
+    fails_and_keeps_the_weights(job, model, optimizer, r"load_state_dict|same optimizer state")
+
+    if job.setting.shard:
+        model, optimizer = job.start(AdamW)
+
+        def clip_alone():
+            if job.rank == 1:
+                model.module[0].weight.grad.mul_(0.5)
+
+        fails_and_keeps_the_weights(job, model, optimizer, r"edited \.grad differently", clip_alone)
+
+
+@settings(lambda setting: setting.device == "cpu")
+def test_ranks_out_of_step(setting):
+    run_fused(out_of_step, setting)
+
+
+def broken_promises(job):
+    def change_rate():
+        optimizer.param_groups[0]["lr"] = 1
+
+    for misuse, pattern in [
+        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1), "used up during backward"),
+        (lambda: (model.zero_grad(), job.loss(model).backward()), r"second backward\(\)"),
+        (change_rate, "settings changed"),
+        (lambda: model.zero_grad(), "was changed before step"),
+        (lambda: optimizer.step(), "used up during backward"),
+    ]:
+        model, optimizer = job.start()
+        with model.no_sync():
+            job.loss(model).backward()
+        job.train(model, optimizer, 1)
+        with raises(pattern):
+            job.train(model, optimizer, 1, misuse)
+
+
+@settings()
+def test_promises_of_updating_in_backward(setting):
+    run_fused(broken_promises, setting, overlap="update")
+
+
+def unsupported(job):
+    model, optimizer = job.start()
+    for wrapped in (model, model.module):
+        with raises("already fused.*in place of DDP"):
+            DistributedDataParallel(wrapped)
+    with raises("model is already fused"):
+        job.start(SGD, model.module)
+    with raises("optimizer is already fused"):
+        job.wrap(job.mlp(), optimizer)
+    with raises("already a DistributedDataParallel"):
+        job.start(SGD, DistributedDataParallel(job.mlp()))
+    with raises("comm hooks"):
+        model.register_comm_hook(None, lambda state, bucket: None)
+    with raises("join"):
+        torch.distributed.algorithms.Join([model])
+    with raises("separate tensors over the same memory"):
+        job.start(SGD, sharing_memory())
+    with raises("none of the optimizer's parameters"):
+        job.wrap(job.mlp(), SGD(job.mlp().parameters()))
+
+    from torch.distributed.fsdp import fully_shard
+
+    with raises("already a FSDP"):
+        job.start(SGD, fully_shard(job.mlp()))
+    fully_shard(model.module)
+    with raises("replaced or removed.*FSDP"):
+        job.loss(model)
+
+    model, optimizer = job.start()
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    with raises(r"'0\.weight' was replaced.*assign=True"):
+        job.loss(model)
+
+
+def test_what_is_not_supported_names_the_fix():
+    run_fused(unsupported, PEER)
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"transport": "mpi"}, "transport is 'mpi'.*'peer'"),
+        ({"transport": "nccl"}, "cannot serve a model on cpu.*'gloo'"),
+        ({"overlap": True}, "overlap is True.*'reduce'"),
+        ({"shard": "yes"}, "shard is 'yes'"),
+        ({"bucket_cap_mb": 0}, "bucket_cap_mb is 0"),
+        ({"timeout": float("inf")}, "timeout is inf"),
+        ({"device_ids": [0]}, "device_ids.*model is on cpu"),
+    ],
+)
+def test_bad_options(options, pattern):
+    net = nn.Linear(2, 2)
+    with raises(pattern):
+        fastdp.fuse(net, SGD(net.parameters()), **options)
+
+
+def wrong_state_is_loaded(job):
+    model, optimizer = job.start()
+    job.train(model, optimizer, 1)
+    saved_state(optimizer)
+    state = optimizer.state_dict()
+    state["state"][1] = {"momentum_buffer": torch.ones(5)}
+    optimizer.load_state_dict(state)
+    fails_and_keeps_the_weights(job, model, optimizer, r"momentum_buffer for parameter '0\.bias'")
+
+
+@settings()
+def test_state_of_the_wrong_shape(setting):
+    run_fused(wrong_state_is_loaded, setting)
+
+
+def loses_a_rank(job, fault):
+    model, optimizer = job.start()
+    job.train(model, optimizer, 1)
+    if job.rank == 1:
+        if fault == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+        return
+    if fault == "interrupted":
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    kind, pattern = {
+        "killed": (RuntimeError, "rank 1 has exited"),
+        "frozen": (TimeoutError, "waiting for rank 1"),
+        "interrupted": (KeyboardInterrupt, None),
+    }[fault]
+    with pytest.raises(kind, match=pattern):
+        job.train(model, optimizer, 1)
+    assert len(optimizer.state_dict()["state"]) == 6
+    if fault != "killed":
+        dist.barrier()
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen", "interrupted"])
+def test_no_wait_is_endless(fault):
+    timeout = 2 if fault == "frozen" else 60
+    run_fused(loses_a_rank, PEER, fault, may_die=[1] * (fault == "killed"), timeout=timeout)
+
+
+def gloo_peer_is_frozen(job):
+    model, optimizer = job.start()
+    if job.rank == 1:
+        time.sleep(4)
+        return
+    with pytest.raises(TimeoutError, match=r"fuse\(timeout=\)"):
+        job.train(model, optimizer, 1)
+
+
+def test_gloo_waits_end_too():
+    run_fused(gloo_peer_is_frozen, SETTINGS[2], timeout=2)
+
+
+def backward_raises(job):
+    model, optimizer = job.start()
+
+    def fail(_):
+        raise ZeroDivisionError
+
+    output = model(job.randn(5, 8))
+    output.register_hook(fail)
+    with pytest.raises(ZeroDivisionError):
+        output.sum().backward()
+    job.train(model, optimizer, 1)  # nothing had left, so nothing is wrong
+    model.module[0].weight.register_hook(fail)
+    with pytest.raises(ZeroDivisionError):
+        job.train(model, optimizer, 1)
+    with raises(r"backward\(\) was interrupted"):
+        job.loss(model)
+
+
+def test_a_backward_pass_that_raises():
+    run_fused(backward_raises, PEER)
