@@ -1,0 +1,154 @@
+"""A rank's endless stream of training batches, which can tell its position and return to one.
+
+Returning replays the current epoch: the generators are set as they were when it began, so the
+loader shuffles as it did then, and the batches already consumed are read and dropped.
+"""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from fastdp.errors import InputError
+from fastdp.solver import archive, randomness
+from fastdp.solver.messages import warn
+
+# "epoch"; "offset", the batches consumed in it; "length", if the loader has one; and "start", the
+# generators' states at the start of the epoch with a fingerprint of its first batch.
+Position = dict[str, Any]
+
+_END = object()
+_FINGERPRINT_ELEMENTS = 1 << 16
+
+
+def length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class Feed:
+    _epoch: int
+    _offset: int
+    _start: dict[str, Any] | None
+    _batches: Iterator[Any] | None
+
+    def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
+        self._loader = loader
+        self._device = device
+        self.seek(None)
+
+    def next(self) -> Any:
+        if self._batches is None and self._offset:
+            with randomness.preserved(self._device):
+                self._batches = self._replay()
+        if self._batches is not None:
+            batch = next(self._batches, _END)
+            if batch is not _END:
+                self._offset += 1
+                return batch
+            self._epoch, self._offset, self._batches = self._epoch + 1, 0, None
+        return self._begin_epoch()
+
+    def position(self) -> Position:
+        return {
+            "epoch": self._epoch,
+            "offset": self._offset,
+            "length": length(self._loader),
+            "start": self._start,
+        }
+
+    def seek(self, position: Position | None, *, same_ranks: bool = True) -> None:
+        """None is the very beginning. Nothing is read until the next batch is asked for."""
+        position = position or {"epoch": 0, "offset": 0, "length": None, "start": None}
+        self._epoch = position["epoch"]
+        self._offset = position["offset"]
+        self._start = position["start"]
+        self._batches = None
+        if not same_ranks:
+            # The batches are dealt anew, so go on from the same fraction of the epoch.
+            before, now = position["length"], length(self._loader)
+            if before and now:
+                self._offset = -(-self._offset * now // before)
+            if self._start:
+                self._start = self._start | {"fingerprint": None}
+
+    def _begin_epoch(self) -> Any:
+        # A list is always the same, and may be short enough for this work to show.
+        varies = not isinstance(self._loader, list | tuple)
+        if varies:
+            self._start = {
+                "random": randomness.capture(self._device),
+                "generators": [generator.get_state() for generator in self._generators()],
+            }
+        first, self._batches = self._open()
+        if varies and self._start:
+            self._start["fingerprint"] = _fingerprint(first)
+        self._offset = 1
+        return first
+
+    def _open(self) -> tuple[Any, Iterator[Any]]:
+        for part in self._parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self._epoch)
+        batches = iter(self._loader)
+        first = next(batches, _END)
+        if first is _END:
+            raise InputError(
+                f"The net's train data gave no batch in epoch {self._epoch}. It must hold at least "
+                "one batch for every rank, and be re-iterable: a list or DataLoader, not a "
+                "generator."
+            )
+        return first, batches
+
+    def _replay(self) -> Iterator[Any]:
+        start = self._start or {"fingerprint": None}
+        # A loader that counts its own epochs is right once it has been opened as often as before.
+        for _ in range(self._epoch + 1):
+            if "random" in start:
+                randomness.restore(start["random"], self._device)
+                for generator, state in zip(self._generators(), start["generators"], strict=False):
+                    generator.set_state(state)
+            first, batches = self._open()
+            if start["fingerprint"] in (None, _fingerprint(first)):
+                break
+        else:
+            warn(
+                f"The train data does not repeat epoch {self._epoch} as the snapshot saw it, so "
+                "the resumed run is not exact. If the data is unchanged, give the loader a "
+                "set_epoch(epoch) method that fixes its order."
+            )
+        for _ in itertools.islice(batches, self._offset - 1):
+            pass
+        return batches
+
+    def _parts(self) -> list[Any]:
+        """The loader and the objects in it that decide the order, each once."""
+        parts = [self._loader]
+        for part in parts:
+            for name in ("sampler", "batch_sampler", "dataset"):
+                inner = getattr(part, name, None)
+                if inner is not None and not any(inner is known for known in parts):
+                    parts.append(inner)
+        return parts
+
+    def _generators(self) -> list[torch.Generator]:
+        found = (getattr(part, "generator", None) for part in self._parts())
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _fingerprint(batch: Any) -> int:
+    value = 0
+    for leaf in pytree.tree_leaves(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+            value = zlib.crc32(archive.raw_bytes(leaf.flatten()[:_FINGERPRINT_ELEMENTS]), value)
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            value = zlib.crc32(leaf.ravel()[:_FINGERPRINT_ELEMENTS].tobytes(), value)
+        elif isinstance(leaf, int | float | str):
+            value = zlib.crc32(ascii(leaf).encode(), value)
+    return value
