@@ -3,10 +3,16 @@
 from fastdp.errors import FastdpError
 from fastdp.parallel.launch import spawn
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.net import Net
+from fastdp.solver.solver import Solver
 
 __all__ = [
     "FastdpError",
     "FusedDataParallel",
+    "Net",
+    "Solver",
+    "SolverConfig",
     "fuse",
     "spawn",
 ]

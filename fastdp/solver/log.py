@@ -1,0 +1,110 @@
+"""What a run prints: Caffe's log lines, and a progress bar on a terminal."""
+
+import contextlib
+import datetime
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fastdp.solver import files
+from fastdp.solver.messages import printable, warn
+
+FILE_NAME = "train.log"
+
+
+def stamped(line: str, severity: str = "I") -> str:
+    """Adds glog's prefix, from which the tools that parse Caffe's logs take the time."""
+    return f"{severity}{datetime.datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5d} fastdp] {line}"
+
+
+class Log:
+    """Lines go to stderr, and after `open` to a file too; or nowhere, if not `enabled`."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._path: Path | None = None
+        self._bar: Any = None
+        self._displayed = (time.perf_counter(), 0)
+
+    def open(self, folder: Path) -> None:
+        files.prepare_folder(folder, "the run folder")
+        self._path = folder.absolute() / FILE_NAME
+
+    def info(self, line: str, severity: str = "I") -> None:
+        if not self._enabled:
+            return
+        line = printable(line)
+        self.record(line, severity)
+        # A terminal or pipe that has gone away must not end the training.
+        with contextlib.suppress(OSError):
+            if self._bar is not None:
+                self._bar.write(line, file=sys.stderr)
+            else:
+                print(line if _on_terminal() else stamped(line, severity), file=sys.stderr)
+
+    def warning(self, line: str) -> None:
+        self.info(line, "W")
+
+    def record(self, line: str, severity: str) -> None:
+        """Writes to the log file only."""
+        if self._path is None:
+            return
+        try:
+            with open(self._path, "a", encoding="utf-8") as file:
+                print(stamped(printable(line), severity), file=file)
+        except OSError as error:
+            warn(f"Cannot write to the log {files.shown(self._path)}: {error.strerror}.")
+
+    def restart_clock(self, iteration: int) -> None:
+        self._displayed = (time.perf_counter(), iteration)
+
+    def loss(self, iteration: int, interval: int, loss: float) -> None:
+        then, before = self._displayed
+        seconds = time.perf_counter() - then
+        self.restart_clock(iteration)
+        speed = f"{(iteration - before) / seconds:g} iter/s, {seconds:g}s/{interval} iters"
+        self.info(f"Iteration {iteration} ({speed}), loss = {loss:g}")
+
+    def outputs(self, phase: str, outputs: Mapping[str, float]) -> None:
+        for index, (name, value) in enumerate(outputs.items()):
+            weighted = f" (* 1 = {value:g} loss)" if name == "loss" else ""
+            self.info(f"    {phase} net output #{index}: {name} = {value:g}{weighted}")
+
+    @contextlib.contextmanager
+    def progress(self, start: int, end: int) -> Iterator[None]:
+        # step(1) in a loop would flicker.
+        if self._enabled and end - start > 1 and _on_terminal():
+            self._bar = _new_bar(start, end)
+        try:
+            yield
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+                self._bar = None
+
+    def advance(self, loss: float, rate: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {loss:.4g}, lr {rate:.3g}", refresh=False)
+            self._bar.update()
+
+
+def _on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _new_bar(start: int, end: int) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        # tqdm's defaults start a thread and make a semaphore that outlives a killed process.
+        monitor_interval = 0
+        _lock = threading.RLock()
+
+    return Bar(
+        initial=start, total=end, unit="iter", miniters=1, smoothing=0.05, leave=False,
+        dynamic_ncols=True,
+    )  # fmt: skip

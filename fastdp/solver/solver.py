@@ -1,0 +1,292 @@
+"""Solver: the training loop, in Caffe's order of events."""
+
+import copy
+import math
+import os
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastdp.errors import InputError, TrainingError
+from fastdp.solver import archive, checks, evaluation, files, net_file, snapshot, start
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.log import Log
+from fastdp.solver.messages import listed
+from fastdp.solver.net import Net
+from fastdp.solver.optimizer import history_names
+from fastdp.solver.signals import Requests
+from fastdp.solver.team import Call, Team
+from fastdp.solver.timing import Timing
+from fastdp.solver.trainer import Trainer, device_of
+
+_CALLBACKS = ("on_start", "on_gradients_ready")
+
+
+class Solver:
+    """Trains `net` as `config` says. Make one on every rank, and make the same calls on each.
+
+    Args:
+        net: By default, what the Python file that `config.net` names gives. The model is trained
+            on the device that it is on.
+        run_dir: A folder for the log.
+        fuse_options: The keyword arguments of `fuse`.
+
+    Attributes:
+        lr: The rate of the latest update, before lr_mult. NaN until there is one.
+        loss: The loss of the latest update, averaged over passes and ranks. NaN likewise.
+    """
+
+    def __init__(
+        self,
+        config: SolverConfig,
+        net: Net | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        **fuse_options: Any,
+    ) -> None:
+        start.check_arguments(config, net)
+        if net is None:
+            net = net_file.build(config, *start.own_place(fuse_options))
+        team = start.team(device_of(net), fuse_options)
+        self._prepare(config, net, run_dir, team.rank, team.size)
+        self._connect(team, fuse_options)
+
+    def _prepare(
+        self,
+        config: SolverConfig,
+        net: Net,
+        run_dir: str | os.PathLike[str] | None,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        """The part of construction that needs no other rank."""
+        self._config = config = copy.deepcopy(config)
+        checks.check_trainable(config)
+        evaluation.check(config, net)
+        self.net = net
+        self.lr = self.loss = math.nan
+        self._rank, self._world_size = rank, world_size
+        self._run_dir = None if run_dir is None else Path(run_dir)
+        self._log = Log(rank == 0)
+        self._prefix = snapshot.prefix(config, self._run_dir)
+        self._latest_snapshot: Path | None = None
+        self._callbacks: dict[str, list[Callable[[], object]]] = {name: [] for name in _CALLBACKS}
+        self._requests = Requests()
+        self._losses: deque[float] = deque(maxlen=config.average_loss)
+        self._has_fresh_snapshot = False
+        self._in_iteration = False
+        self._timing: Timing | None = None
+        self._team: Team | None = None
+        self._trainer = Trainer(config, net)
+        for path in start.initial_weights(config):
+            net.copy_from(path)
+        net_file.seed(config, rank)
+
+    def _connect(self, team: Team, fuse_options: dict[str, Any]) -> None:
+        config, trainer = self._config, self._trainer
+        options = start.agree(team, config, trainer.iteration, trainer.device, fuse_options)
+        team.on_rank_0(Call.START, self.iter, self._open_folders)
+        stats = trainer.fuse(**options).stats()
+        self._team = team
+        start.announce(self._log, config, self.net, trainer.device, stats)
+
+    @property
+    def iter(self) -> int:
+        """The number of updates so far."""
+        return self._trainer.iteration
+
+    def add_callback(self, callback: Any) -> None:
+        """`callback` has `on_start()`, `on_gradients_ready()` or both, to call in each iteration.
+
+        The second sees in `.grad` the mean over passes and ranks, before clipping and decay.
+        """
+        methods = {name: getattr(callback, name) for name in _CALLBACKS if hasattr(callback, name)}
+        if not methods or not all(map(callable, methods.values())):
+            raise InputError(
+                "A callback needs a method on_start() or on_gradients_ready(); got "
+                f"{type(callback).__name__}."
+            )
+        for name, method in methods.items():
+            self._callbacks[name].append(method)
+
+    def step(self, n: int = 1) -> None:
+        """Makes `n` updates, with the tests, log lines and snapshots that fall due."""
+        if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
+            raise InputError(f"step() takes a number of iterations, 0 or more; got {n!r}.")
+        self._run(self.iter + int(n))
+
+    def solve(self) -> None:
+        """Trains until max_iter, or until SIGINT or SIGTERM, which leave a snapshot."""
+        config, team = self._config, self._connected()
+        team.on_rank_0(Call.STEP, self.iter, self._check_snapshots)
+        if self.iter >= config.max_iter:
+            self._log.info(f"Iteration {self.iter} is not below max_iter: nothing to train.")
+        with self._requests.listening():
+            stopped = self._run(config.max_iter)
+            if (stopped or config.snapshot_after_train) and not self._has_fresh_snapshot:
+                self._snapshot_together()
+            if not stopped and _divides(config.display, self.iter):
+                (losses,) = team.exchange(Call.STEP, self.iter, self._trainer.peek_at_loss())
+                self._log.info(f"Iteration {self.iter}, loss = {self._smoothed(losses):g}")
+            if not stopped and _divides(config.test_interval, self.iter):
+                stopped = self._test() is None
+        self._log.info("Optimization stopped early." if stopped else "Optimization Done.")
+
+    def test(self) -> list[dict[str, float]]:
+        """Returns, for each test set, the mean of each of the loss function's outputs."""
+        return self._test(interruptible=False) or []
+
+    def snapshot(self) -> Path:
+        """Writes all that is needed to go on from here, and returns the file's path."""
+        return self._snapshot_together()
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Goes back to a snapshot, or to Caffe's .solverstate. An error changes nothing."""
+        kind = self._config.type
+        saved = snapshot.read(Path(path), self.net.model, kind, history_names(kind))
+        self._trainer.load(saved, self._rank, self._world_size)
+        self._latest_snapshot, self._in_iteration = Path(path), False
+        self.lr = self.loss = math.nan
+        self._log.info(f"Resuming from {path} at iteration {self.iter}")
+        if not saved.ranks:
+            self._log.info("Caffe stores no position in the data, so it starts from the beginning.")
+        elif len(saved.ranks) != self._world_size:
+            self._log.info(
+                f"It has the position of {len(saved.ranks)} ranks, and there are "
+                f"{self._world_size}: the data goes on from the same part of the epoch."
+            )
+
+    def close(self) -> None:
+        """Frees the engine's memory, and leaves `net.model` a plain model."""
+        if self._trainer.fused:
+            self._trainer.fused.close()
+        self._team = None
+
+    def _connected(self) -> Team:
+        if self._team is None:
+            raise TrainingError("This solver is closed. Make a new one, and restore a snapshot.")
+        return self._team
+
+    def _run(self, end: int) -> bool:
+        """Returns whether a signal stopped it."""
+        config, team = self._config, self._connected()
+        team.exchange(Call.STEP, self.iter)
+        if not self.net.model.training:
+            self.net.model.train()
+        self._losses.clear()
+        self._has_fresh_snapshot = stop = False
+        self._log.restart_clock(self.iter)
+        with self._log.progress(self.iter, end):
+            while self.iter < end and not stop:
+                skipped = self.iter == 0 and not config.test_initialization
+                if (
+                    _divides(config.test_interval, self.iter)
+                    and not skipped
+                    and self._test() is None
+                ):
+                    return True
+                stop, wanted = self._iterate(team)
+                self._has_fresh_snapshot = wanted or _divides(config.snapshot, self.iter)
+                if self._has_fresh_snapshot:
+                    self._snapshot_together()
+        return stop
+
+    def _iterate(self, team: Team) -> tuple[bool, bool]:
+        """Returns whether any rank has been asked to stop, and whether to snapshot."""
+        config, trainer = self._config, self._trainer
+        displays = _divides(config.display, self.iter)
+        self._call("on_start")
+        if self._timing:
+            self._timing.begin()
+        self._in_iteration = True
+        loss, outputs = trainer.run_passes()
+        # Requests travel with the loss, so all ranks answer them at the same iteration.
+        losses, stops, snapshots = team.exchange(
+            Call.UPDATE, self.iter, loss, *self._requests.take()
+        )
+        self._require_finite(losses)
+        smoothed = self._smoothed(losses)
+        if displays and self._rank == 0:
+            self._log.loss(self.iter, config.display, smoothed)
+            self._log.outputs("Train", {name: value.item() for name, value in outputs.items()})
+            self._log.info(f"Iteration {self.iter}, lr = {trainer.rate:g}")
+        self._call("on_gradients_ready")
+        trainer.update()
+        self._in_iteration = False
+        self.lr, self.loss = trainer.rate, sum(losses) / len(losses)
+        self._log.advance(smoothed, self.lr)
+        if self._timing:
+            self._timing.end(report=displays)
+        return any(stops), any(snapshots)
+
+    def _call(self, event: str) -> None:
+        for callback in self._callbacks[event]:
+            callback()
+
+    def _smoothed(self, rank_losses: list[float]) -> float:
+        self._losses.append(sum(rank_losses) / len(rank_losses))
+        return sum(self._losses) / len(self._losses)
+
+    def _require_finite(self, losses: list[float]) -> None:
+        bad = [f"{loss} on rank {r}" for r, loss in enumerate(losses) if not math.isfinite(loss)]
+        if not bad:
+            return
+        latest = self._latest_snapshot
+        message = (
+            f"The loss is no longer finite at iteration {self.iter}: {listed(bad)}. "
+            + (f"The last snapshot is {files.shown(latest)}. " if latest else "")
+            + "Lower base_lr, set clip_gradients, or check the data."
+        )
+        self._log.record(message, "E")
+        raise TrainingError(message)
+
+    def _test(self, interruptible: bool = True) -> list[dict[str, float]] | None:
+        """None if a signal stopped it."""
+        config, team, results = self._config, self._connected(), []
+        for index, batches in enumerate(self.net.tests):
+            self._log.info(f"Iteration {self.iter}, Testing net (#{index})")
+            tally = evaluation.run(
+                self._trainer.objective,
+                batches,
+                evaluation.share(config, index, team.rank, team.size),
+                stop=lambda: interruptible and self._requests.stop,
+            )
+            tallies = team.gather(Call.TEST, self.iter, tally)
+            if any(tally.interrupted for tally in tallies):
+                self._log.info("Test interrupted.")
+                return None
+            results.append(evaluation.means(tallies))
+            if config.test_compute_loss and results[-1]:
+                self._log.info(f"Test loss: {results[-1]['loss']:g}")
+            self._log.outputs("Test", results[-1])
+        return results
+
+    def _open_folders(self) -> None:
+        if self._run_dir:
+            self._log.open(self._run_dir)
+        if self._config.snapshot:
+            self._check_snapshots()
+
+    def _check_snapshots(self) -> None:
+        files.prepare_folder(self._prefix.parent, "snapshot_prefix")
+        archive.check_storable({"model": self.net.model.state_dict()})
+
+    def _snapshot_together(self) -> Path:
+        team = self._connected()
+        states = team.gather(Call.SNAPSHOT, self.iter, self._trainer.rank_state())
+        self._trainer.optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
+        team.on_rank_0(Call.SNAPSHOT, self.iter, lambda: self._write_snapshot(states))
+        self._latest_snapshot = snapshot.path_at(self._prefix, self.iter)
+        return self._latest_snapshot
+
+    def _write_snapshot(self, rank_states: list[dict[str, Any]]) -> None:
+        path = snapshot.path_at(self._prefix, self.iter)
+        self._log.info(f"Snapshotting to {path}")
+        if self._in_iteration:
+            self._log.warning("An iteration is under way: resuming from here skips its batches.")
+        self._check_snapshots()
+        snapshot.write(path, self._trainer.save(rank_states))
+
+
+def _divides(interval: int, iteration: int) -> bool:
+    return interval > 0 and iteration % interval == 0

@@ -1,0 +1,71 @@
+"""What a solver's ranks tell each other: losses, requests and small objects."""
+
+import enum
+import pickle
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from fastdp.errors import FastdpError, TrainingError
+from fastdp.parallel.ranks import Ranks
+
+T = TypeVar("T")
+
+_MAX_VALUES = 3
+
+
+class Call(enum.IntEnum):
+    """Heads every message, so that ranks out of step get an error and not each other's data."""
+
+    START = 0
+    STEP = 1
+    UPDATE = 2
+    TEST = 3
+    SNAPSHOT = 4
+    BCAST = 5
+
+
+class Team:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.rank = ranks.rank
+        self.size = ranks.size
+
+    def exchange(self, call: Call, iteration: int, *values: float) -> list[list[float]]:
+        """Returns one list for each of `values`, with that value from every rank."""
+        if self.size == 1:
+            return [[value] for value in values]
+        padding = [0.0] * (_MAX_VALUES - len(values))
+        ours = torch.tensor([call, iteration, *values, *padding], dtype=torch.float64, device="cpu")
+        calls, iterations, *columns = torch.stack(self.ranks.all_gather(ours), 1).tolist()
+        for rank, header in enumerate(zip(calls, iterations, strict=True)):
+            if header != (calls[0], iterations[0]):
+                raise TrainingError(
+                    f"The ranks are out of step: rank 0 is at {_describe(calls[0], iterations[0])}"
+                    f" and rank {rank} at {_describe(*header)}. Every rank must make the same "
+                    "calls to the solver, and restore the same snapshot."
+                )
+        return columns[: len(values)]
+
+    def gather(self, call: Call, iteration: int, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        self.exchange(call, iteration)
+        return [pickle.loads(part) for part in self.ranks.all_gather_bytes(pickle.dumps(value))]
+
+    def on_rank_0(self, call: Call, iteration: int, work: Callable[[], object]) -> None:
+        """The others wait for it, and share its error."""
+        failure = None
+        try:
+            if self.rank == 0:
+                work()
+        except FastdpError as error:
+            failure = error
+        if failure := self.gather(call, iteration, failure)[0]:
+            raise failure
+
+
+def _describe(call: float, iteration: float) -> str:
+    return f"{Call(int(call)).name.lower()} (iteration {int(iteration)})"

@@ -1,0 +1,153 @@
+"""One rank's training state, and the single steps that change it. solver.py puts them in order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fastdp.errors import InputError
+from fastdp.parallel.wrapper import FusedDataParallel, fuse
+from fastdp.solver import randomness, schedule, weights
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.feed import Feed
+from fastdp.solver.layers import Layers
+from fastdp.solver.net import Net
+from fastdp.solver.objective import Objective
+from fastdp.solver.optimizer import SolverOptimizer
+from fastdp.solver.snapshot import History, Snapshot
+
+Outputs = dict[str, torch.Tensor]
+
+
+class Trainer:
+    """Local until `fuse`, so that a snapshot can be loaded before the ranks have met."""
+
+    def __init__(self, config: SolverConfig, net: Net) -> None:
+        self._config = config
+        self.model = net.model
+        self.optimizer = SolverOptimizer(config, net)
+        self.device = device_of(net)
+        self.objective = Objective(net, self.device)
+        self.layers = Layers(net.model)
+        self.fused: FusedDataParallel | None = None
+        self.iteration = 0
+        self.rate = 0.0
+        self._drops = 0
+        self._feed = Feed(net.train, self.device)
+        self._has_own_buffers = False
+        # torch would round it to the weights' dtype if it were loaded before `fuse`.
+        self._waiting_history: History = {}
+
+    def fuse(self, **options: Any) -> FusedDataParallel:
+        self.fused = fuse(self.objective, self.optimizer, **options)
+        self._has_own_buffers = not options.get("forward_sync_buffers", True)
+        if self._waiting_history:
+            self.optimizer.load_history(self._waiting_history)
+            self._waiting_history = {}
+        return self.fused
+
+    def run_passes(self) -> tuple[float, Outputs]:
+        """Leaves the mean gradient in `.grad`. Returns the mean loss and the last outputs."""
+        assert self.fused is not None
+        config, passes = self._config, self._config.iter_size
+        self.rate = schedule.rate(config, self.iteration, self._next_drops())
+        self.optimizer.set_schedule(self.rate, schedule.momentum(config, self.iteration))
+        self.optimizer.zero_grad()
+        total: Any = 0.0
+        for remaining in reversed(range(passes)):
+            batch = self._feed.next()
+            self.fused.require_backward_grad_sync = not remaining
+            with torch.enable_grad(), self.layers.forward():
+                outputs: Outputs = self.fused(batch)
+                loss = outputs["loss"] / passes if passes > 1 else outputs["loss"]
+            if not loss.requires_grad:
+                raise InputError(
+                    "The loss does not depend on any trainable parameter. Return the tensor "
+                    "itself, without .item() or .detach()."
+                )
+            total = total + loss.detach().double()
+            if not remaining:
+                reading = _Reading(total)
+            self.layers.backward(loss)
+        self.optimizer.fill_missing_gradients()
+        return reading.value(), outputs
+
+    def update(self) -> None:
+        if self._config.clip_gradients >= 0:
+            # Caffe's limit is on the sum over the passes, and `.grad` is their mean.
+            self.optimizer.clip(self._config.clip_gradients / self._config.iter_size)
+        self.optimizer.step()
+        self._drops = self._next_drops()
+        self.iteration += 1
+
+    def peek_at_loss(self) -> float:
+        """The loss on the next batch. Data, buffers and generators stay as they were."""
+        position = self._feed.position()
+        try:
+            with torch.no_grad(), randomness.preserved(self.device), self._buffers_preserved():
+                return float(self.objective(self._feed.next())["loss"])
+        finally:
+            self._feed.seek(position)
+
+    def rank_state(self) -> dict[str, Any]:
+        """What differs from rank to rank."""
+        buffers = self.model.named_buffers() if self._has_own_buffers else ()
+        return {
+            "random": randomness.capture(self.device),
+            "data": self._feed.position(),
+            "buffers": {name: buffer.cpu() for name, buffer in buffers},
+        }
+
+    def save(self, rank_states: list[dict[str, Any]]) -> Snapshot:
+        history = self.optimizer.history() if self.fused else self._waiting_history
+        model = self.model.state_dict()
+        return Snapshot(self.iteration, self._drops, self._config.type, model, history, rank_states)
+
+    def load(self, saved: Snapshot, rank: int, world_size: int) -> None:
+        same_ranks = len(saved.ranks) == world_size
+        own = saved.ranks[rank % len(saved.ranks)] if saved.ranks else None
+        buffers = own["buffers"] if own and same_ranks else {}
+        weights.load(
+            self.model, saved.model | {k: v for k, v in buffers.items() if k in saved.model}
+        )
+        if self.fused:
+            self.optimizer.load_history(saved.history)
+        else:
+            self._waiting_history = saved.history
+        self.iteration, self._drops = saved.iteration, saved.drops
+        self._feed.seek(own["data"] if own else None, same_ranks=same_ranks)
+        # A rank that is new keeps its own generators, or it would repeat another's dropout.
+        if own and rank < len(saved.ranks):
+            randomness.restore(own["random"], self.device)
+
+    def _next_drops(self) -> int:
+        return schedule.drops_at(self._config, self.iteration, self._drops)
+
+    @contextlib.contextmanager
+    def _buffers_preserved(self) -> Iterator[None]:
+        copies = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        try:
+            yield
+        finally:
+            for buffer, copy in copies:
+                buffer.copy_(copy)
+
+
+def device_of(net: Net) -> torch.device:
+    return next((parameter.device for parameter in net.model.parameters()), torch.device("cpu"))
+
+
+class _Reading:
+    """A scalar on its way to the host, so that a GPU's loss is read while backward still runs."""
+
+    def __init__(self, scalar: torch.Tensor) -> None:
+        self._copy = scalar.to("cpu", non_blocking=True)
+        self._done = (
+            torch.cuda.current_stream(scalar.device).record_event() if scalar.is_cuda else None
+        )
+
+    def value(self) -> float:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy.item()
