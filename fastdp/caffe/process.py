@@ -1,0 +1,96 @@
+"""Caffe's settings for a whole process. None of them starts CUDA, so a parent may still fork."""
+
+import operator
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from fastdp.errors import InputError
+from fastdp.solver import clock
+from fastdp.solver.log import stamped
+
+
+@dataclass
+class Settings:
+    on_gpu: bool = False
+    gpu: int = 0
+    count: int = 1
+    rank: int = 0
+
+    def device(self) -> torch.device:
+        if not self.on_gpu:
+            return torch.device("cpu")
+        available = torch.cuda.device_count()
+        if self.gpu >= available:
+            raise InputError(
+                f"The script asks for GPU {self.gpu}, and torch finds {available} GPUs. To train "
+                "on CPUs, call caffe.set_mode_cpu() in place of caffe.set_mode_gpu()."
+            )
+        return torch.device("cuda", self.gpu)
+
+
+settings = Settings()
+
+
+def set_mode_gpu() -> None:
+    settings.on_gpu = True
+
+
+def set_mode_cpu() -> None:
+    settings.on_gpu = False
+
+
+def set_device(device_id: int) -> None:
+    """Has no effect in CPU mode."""
+    settings.gpu = _at_least(0, device_id, "set_device")
+
+
+def set_solver_count(count: int) -> None:
+    settings.count = _at_least(1, count, "set_solver_count")
+
+
+def set_solver_rank(rank: int) -> None:
+    settings.rank = _at_least(0, rank, "set_solver_rank")
+
+
+def set_multiprocess(value: bool) -> None:
+    """Changes nothing: every solver has a process of its own."""
+
+
+def init_log(level: int = 0, stderr: bool = True) -> None:
+    """Changes nothing: the log needs no setting up, and always goes to stderr."""
+
+
+def log(message: str) -> None:
+    print(stamped(str(message)), file=sys.stderr)
+
+
+class Timer:
+    """`ms` is the time from `start()` to `stop()`, on the device of the current mode."""
+
+    def __init__(self) -> None:
+        self._start: clock.Mark | None = None
+        self._stop: clock.Mark | None = None
+
+    def start(self) -> None:
+        self._device = settings.device()
+        self._start, self._stop = clock.mark(self._device), None
+
+    def stop(self) -> None:
+        if self._start is not None and self._stop is None:
+            self._stop = clock.mark(self._device)
+
+    @property
+    def ms(self) -> float:
+        """Stops a timer that is running. 0 for one that never ran."""
+        self.stop()
+        if self._start is None or self._stop is None:
+            return 0.0
+        return clock.milliseconds(self._start, self._stop)
+
+
+def _at_least(least: int, value: int, function: str) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{function} takes a whole number, {least} or more; got {value!r}.")
+    return operator.index(value)

@@ -1,0 +1,169 @@
+"""pycaffe's solver classes, on top of fastdp.Solver."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastdp.caffe.nccl import NCCL
+from fastdp.caffe.net import CaffeNet
+from fastdp.caffe.process import settings
+from fastdp.errors import InputError, TrainingError
+from fastdp.parallel.memory import overwrite_through
+from fastdp.solver import checks, net_file, randomness, snapshot, start
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.solver import Solver
+from fastdp.solver.team import Call, Team
+
+
+class CaffeSolver(Solver):
+    """Local to its process until `NCCL(solver, uid)`, which a solver that is alone can skip."""
+
+    net: CaffeNet
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        rank, count, device = settings.rank, settings.count, settings.device()
+        if rank >= count:
+            raise InputError(
+                f"The solver rank is {rank}, and the solver count only {count}. Call "
+                "set_solver_count before making the solver."
+            )
+        config = SolverConfig.from_file(path)
+        checks.check_trainable(config)
+        config.solver_mode = "GPU" if settings.on_gpu else "CPU"
+        _settle_in(rank, count, device)
+        net = net_file.build(config, rank, count)
+        net.model.to(device)
+        self._prepare(config, CaffeNet(**vars(net)), None, rank, count)
+        self.net._describe(self._trainer.layers)
+        # (iteration, every rank's state), from the end of the latest step.
+        self._published: tuple[int, list[dict[str, Any]]] = (-1, [])
+        named = type(self).__name__.removesuffix("Solver")
+        if named in checks.CHOICES["type"] and named != config.type:
+            self._log.warning(
+                f"{named}Solver was given a file whose type is {config.type}. Unlike Caffe, "
+                f"fastdp follows the file, and trains with {config.type}."
+            )
+
+    @property
+    def param(self) -> SolverConfig:
+        return self._config
+
+    def add_callback(
+        self, callback: Any, on_gradients_ready: Callable[[], object] | None = None
+    ) -> None:
+        """Takes an NCCL object, or two functions: for an iteration's start, and gradients ready."""
+        if isinstance(callback, NCCL):
+            return
+        if not callable(callback) or not callable(on_gradients_ready):
+            raise InputError("add_callback takes an NCCL object, or two functions.")
+        self._callbacks["on_start"].append(callback)
+        self._callbacks["on_gradients_ready"].append(on_gradients_ready)
+
+    def step(self, n: int = 1) -> None:
+        super().step(n)
+        self._publish()
+
+    def solve(self, resume_file: str | os.PathLike[str] | None = None) -> None:
+        if resume_file:
+            self.restore(resume_file)
+        super().solve()
+        self._publish()
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        self.net._take_back_blobs()
+        super().restore(path)
+        self._published = (-1, [])
+
+    def snapshot(self) -> Path:
+        """Rank 0 writes it alone. On the other ranks this does nothing."""
+        if self._rank == 0:
+            self.net._take_back_blobs()
+            iteration, states = self._published
+            others = states[1:] if iteration == self.iter else []
+            if len(others) < self._world_size - 1:
+                self._log.warning(
+                    "The other ranks' random state is known only after step() or solve(), so "
+                    "resuming from this snapshot will not be bit-identical."
+                )
+            self._write_snapshot([self._trainer.rank_state(), *others])
+        self._latest_snapshot = snapshot.path_at(self._prefix, self.iter)
+        return self._latest_snapshot
+
+    def _publish(self) -> None:
+        """Hands rank 0 what it would otherwise have to ask for in `snapshot`."""
+        if self._world_size > 1:
+            states = self._connected().gather(Call.STEP, self.iter, self._trainer.rank_state())
+            self._published = self.iter, states
+
+    def _join(self) -> None:
+        self.net._take_back_blobs()
+        # Rank 0 must be able to read all of the state alone, which GPUs allow only unsharded.
+        options = {"shard": False} if self._trainer.device.type == "cuda" else {}
+        self._connect(start.team(self._trainer.device, options), options)
+
+    def _connected(self) -> Team:
+        if self._trainer.fused is None:
+            if self._world_size > 1:
+                raise TrainingError(
+                    f"The solver count is {self._world_size}. Call caffe.NCCL(solver, uid) in "
+                    "every process before training."
+                )
+            self._join()
+        self.net._take_back_blobs()
+        return super()._connected()
+
+    def _call(self, event: str) -> None:
+        super()._call(event)
+        self.net._take_back_blobs()
+
+    def _broadcast(self) -> None:
+        team, model = self._connected(), self.net.model
+        team.exchange(Call.BCAST, self.iter)
+        if team.size > 1:
+            overwrite_through([*model.parameters(), *model.buffers()], team.ranks.broadcast)
+
+
+def _settle_in(rank: int, count: int, device: torch.device) -> None:
+    """Makes a forked process fit to be a rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if count > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    # Every fork begins with its parent's generators, and would draw the same dropout masks.
+    if rank:
+        randomness.seed((torch.initial_seed() + rank) % 2**63)
+    # A daemon may not start a DataLoader's workers. Its parent ends it all the same.
+    if multiprocessing.parent_process():
+        multiprocessing.current_process().daemon = False
+
+
+def get_solver(path: str | os.PathLike[str]) -> CaffeSolver:
+    return CaffeSolver(path)
+
+
+class SGDSolver(CaffeSolver):
+    """Like the other five, it trains with the file's `type`, and says so if that differs."""
+
+
+class NesterovSolver(CaffeSolver):
+    pass
+
+
+class AdaGradSolver(CaffeSolver):
+    pass
+
+
+class RMSPropSolver(CaffeSolver):
+    pass
+
+
+class AdaDeltaSolver(CaffeSolver):
+    pass
+
+
+class AdamSolver(CaffeSolver):
+    pass

@@ -1,0 +1,80 @@
+"""The `fastdp` command: its options, and how errors reach the terminal."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastdp.errors import FastdpError
+from fastdp.solver.messages import warn_plainly
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Abbreviations would break when an option is added.
+    parser = argparse.ArgumentParser(
+        prog="fastdp", description="Data-parallel training for PyTorch.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    summary = "train a net as a Caffe solver file says"
+    _define_train(
+        commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
+    )
+
+    options = vars(parser.parse_args(arguments))
+    warn_plainly()
+    try:
+        options.pop("run")(**options)
+    except FastdpError as error:
+        print(f"fastdp: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("fastdp: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _define_train(parser: argparse.ArgumentParser) -> None:
+    from fastdp.solver.command import train
+
+    parser.set_defaults(run=train)
+    parser.add_argument("solver", help="the solver file")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--gpus", metavar="0,1", help="train on these GPUs, or on all")
+    where.add_argument("--ranks", metavar="N", type=_count, help="train on CPUs, in N processes")
+    parser.add_argument("--net", metavar="F", help="a Python net file, in place of the solver's")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument(
+        "--snapshot",
+        metavar="F",
+        dest="snapshot_path",
+        type=Path,
+        help="go on from this snapshot or .solverstate",
+    )
+    start.add_argument(
+        "--resume", action="store_true", help="go on from the newest snapshot, if there is one"
+    )
+    parser.add_argument(
+        "--weights",
+        metavar="F",
+        action="append",
+        default=[],
+        help="start from the matching layers of a snapshot, safetensors or .caffemodel file",
+    )
+    parser.add_argument(
+        "--set",
+        metavar="FIELD=VALUE",
+        dest="settings",
+        action="append",
+        default=[],
+        help="replace a field of the solver file; may be repeated",
+    )
+    parser.add_argument("--run-dir", metavar="D", type=Path, help="a folder for the log")
+    parser.add_argument(
+        "--timing", action="store_true", help="print each layer's time, and the exposed allreduce"
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more; got {text!r}")
+    return int(text)

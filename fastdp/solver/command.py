@@ -1,0 +1,198 @@
+"""`fastdp train`: checks all that it can, chooses devices, and runs a Solver on each rank."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fastdp.errors import FastdpError, InputError, TrainingError
+from fastdp.parallel.launch import spawn
+from fastdp.solver import checks, files, net_file, reader, signals, snapshot, start
+from fastdp.solver.archive import DamagedError
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.messages import quoted, warn, warn_plainly
+from fastdp.solver.solver import Solver
+from fastdp.solver.timing import Timing
+
+
+@dataclass
+class Job:
+    config: SolverConfig
+    # Newest first. The first that is not damaged is restored.
+    snapshots: list[Path]
+    run_dir: Path | None
+    timing: bool
+    # One for each rank on this machine.
+    devices: list[torch.device]
+
+
+def train(
+    *,
+    solver: str,
+    gpus: str | None,
+    ranks: int | None,
+    net: str | None,
+    snapshot_path: Path | None,
+    resume: bool,
+    weights: Sequence[str],
+    settings: Sequence[str],
+    run_dir: Path | None,
+    timing: bool,
+) -> None:
+    if snapshot_path and weights:
+        raise InputError("A snapshot has its own weights. Pass --snapshot or --weights, not both.")
+    config = reader.read_file(solver, settings)
+    if net is not None:
+        for name in checks.TRAIN_NET_FIELDS:
+            setattr(config, name, None)
+        config.net = os.path.abspath(net)
+    checks.check_trainable(config)
+    net_file.find(config)
+    devices = _devices(config, gpus, ranks)
+    config.solver_mode = "GPU" if devices[0].type == "cuda" else "CPU"
+
+    prefix = snapshot.prefix(config, run_dir)
+    snapshots = [snapshot_path] if snapshot_path else snapshot.newest_first(prefix)
+    if resume and not snapshots:
+        warn(f"There is no snapshot at {files.shown(prefix)}_iter_*. Starting at iteration 0.")
+    elif snapshots and not resume and not snapshot_path:
+        warn(
+            f"{files.shown(snapshots[0])} is from an earlier run, whose snapshots this one may "
+            "overwrite. To go on from it, stop now and pass --resume."
+        )
+        snapshots = []
+    config.weights = [] if snapshots else list(weights) or config.weights
+    for path in [*snapshots[:1], *start.initial_weights(config)]:
+        files.read(path, 0)
+
+    job = Job(config, snapshots, run_dir, timing, devices)
+    if _is_launched():
+        _run_launched(job)
+    elif len(devices) == 1:
+        _run(0, 1, devices[0], job)
+    else:
+        _spawn(job)
+
+
+def _is_launched() -> bool:
+    """Whether torchrun, or something that sets the same variables, started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _devices(config: SolverConfig, gpus: str | None, ranks: int | None) -> list[torch.device]:
+    launched = int(os.getenv("LOCAL_WORLD_SIZE", 1)) if _is_launched() else None
+    if gpus is None and (ranks is not None or config.solver_mode != "GPU"):
+        devices = [torch.device("cpu")] * (ranks or launched or 1)
+    else:
+        devices = [torch.device("cuda", gpu) for gpu in _gpus(config, gpus, launched)]
+    if launched not in (None, len(devices)):
+        raise InputError(
+            f"The launcher started {launched} processes on this machine, and the options ask for "
+            f"{len(devices)}. Make --gpus or --ranks agree with --nproc-per-node."
+        )
+    return devices
+
+
+def _gpus(config: SolverConfig, option: str | None, launched: int | None) -> list[int]:
+    available = torch.cuda.device_count()
+    cause = "solver_mode: GPU" if option is None else "--gpus"
+    if not available:
+        raise InputError(
+            f"{cause} needs a GPU, and torch finds none. To train on CPUs, pass --ranks "
+            f"{launched or 'N'}, the number of processes."
+        )
+    if option is None and isinstance(config.device_id, list):
+        chosen = config.device_id
+    elif option is None and isinstance(config.device_id, int):
+        chosen = list(range(launched)) if launched and launched > 1 else [config.device_id]
+    elif option == "all":
+        chosen = list(range(available))
+    else:
+        numbers = [part.strip() for part in str(option).split(",")]
+        if not all(map(str.isdecimal, numbers)):
+            raise InputError(f"--gpus takes numbers like 0,1, or all; got {quoted(str(option))}.")
+        chosen = [int(number) for number in numbers]
+    if not chosen or max(chosen) >= available or len(set(chosen)) < len(chosen):
+        raise InputError(
+            f"{cause} asks for GPUs {chosen}, and this machine has {available}. Pass --gpus with "
+            f"different numbers below {available}."
+        )
+    return chosen
+
+
+def _run_launched(job: Job) -> None:
+    device = job.devices[int(os.getenv("LOCAL_RANK", 0)) % len(job.devices)]
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    _run(dist.get_rank(), dist.get_world_size(), device, job)
+    dist.destroy_process_group()
+
+
+def _spawn(job: Job) -> None:
+    def forward(number: int, _: object) -> None:
+        children = multiprocessing.active_children()
+        if not children and number != signal.SIGHUP:
+            raise KeyboardInterrupt
+        for child in children:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid or os.getpid(), number)
+
+    with signals.handled_by(forward), tempfile.TemporaryDirectory(prefix="fastdp-") as folder:
+        first_failure = Path(folder, "failure")
+        try:
+            spawn(_run_spawned, (job, first_failure), devices=job.devices)
+        except TrainingError as error:
+            # A rank that was killed has written nothing, and the others only saw it go.
+            if "exit code" not in str(error) or not first_failure.exists():
+                raise
+            raise TrainingError(first_failure.read_text()) from None
+
+
+def _run_spawned(rank: int, world_size: int, job: Job, first_failure: Path) -> None:
+    warn_plainly(f"rank {rank}: " if rank else "")
+    # A loader's workers start as they would in a script, not as this process did.
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        _run(rank, world_size, job.devices[rank], job)
+    except (Exception, KeyboardInterrupt) as error:
+        report = f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+        if isinstance(error, KeyboardInterrupt):
+            report = "Interrupted before a snapshot could be written."
+        elif isinstance(error, FastdpError):
+            report = str(error)
+        with (
+            contextlib.suppress(FileExistsError),
+            first_failure.open("x", errors="replace") as file,
+        ):
+            file.write(report)
+        sys.exit(1)
+
+
+def _run(rank: int, world_size: int, device: torch.device, job: Job) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    net = net_file.build(job.config, rank, world_size)
+    net.model.to(device)
+    solver = Solver(job.config, net, job.run_dir)
+    for path in job.snapshots:
+        try:
+            solver.restore(path)
+            break
+        except DamagedError as error:
+            # Starting afresh would overwrite what may yet be recovered.
+            if path == job.snapshots[-1]:
+                raise
+            solver._log.warning(f"Skipping a snapshot: {error}")
+    if job.timing and rank == 0:
+        solver._timing = Timing(solver._trainer.layers, device, solver._log)
+    solver.solve()
+    if solver._timing:
+        solver._timing.report()
