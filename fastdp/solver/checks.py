@@ -5,6 +5,7 @@ import numbers
 import os
 import types
 import typing
+import unicodedata
 from typing import TYPE_CHECKING, Any
 
 from fastdp.errors import InputError
@@ -146,7 +147,7 @@ def _checked_number(name: str, kind: type, value: Any) -> float:
 
 
 def _checked_choice(name: str, value: str) -> str:
-    choices, wanted = CHOICES[name], value.strip().lower()
+    choices, wanted = CHOICES[name], unicodedata.normalize("NFKC", value).strip().lower()
     for choice in choices:
         if choice.lower() == wanted:
             return choice

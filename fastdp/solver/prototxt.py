@@ -68,7 +68,10 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Fields:
     """`source` names the text in errors, followed by a line number if `numbered`."""
     check_size(len(text), source)
     if "\0" in text.rstrip("\0"):
-        raise InputError(f"{printable(source)} is a binary file, and a solver file is text.")
+        raise InputError(
+            f"{printable(source)} has zero bytes in it, so it is damaged or a binary file. "
+            "A solver file is text."
+        )
     scan = _Scan(text.rstrip("\0"), source, numbered)
     message = SolverMessage()
     try:

@@ -28,6 +28,8 @@ def read_file(path: str | os.PathLike[str], settings: Sequence[str] = ()) -> Sol
             fields.values.pop(name, None)
         fields.values |= change.values
         fields.places |= change.places
+    if not fields.places:
+        raise InputError(f"{printable(path)} sets no field: it is empty, or all comments.")
     return _config(fields, path)
 
 

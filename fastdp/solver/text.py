@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_BYTE_ORDER_MARKS = (
+_BYTE_ORDER_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
+_MARKS = (
     # UTF-32 first: its little-endian mark begins with UTF-16's.
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -23,6 +24,7 @@ _DASHES = "\u2010\u2011\u2012\u2013\u2212\udc96"
 
 _PLAIN_SPACES = str.maketrans(dict.fromkeys(_SPACES, " ") | dict.fromkeys(_INVISIBLE))
 _PLAIN_DASHES = str.maketrans(dict.fromkeys(_DASHES, "-"))
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
 _MARKS = r":,;=\[\]{}<>\uff1a\uff0c\uff1b"
 _QUOTES = _DOUBLE_QUOTES + _SINGLE_QUOTES
 _TOKEN = re.compile(
@@ -62,7 +64,8 @@ def decode(data: bytes) -> str:
 
 def tokens(text: str) -> Iterator[Token]:
     """The text without its comments, in plain quotes, dashes and punctuation."""
-    for number, line in enumerate(re.split(r"\r*\n|\r", text.translate(_PLAIN_SPACES)), 1):
+    text = _COLOUR_CODE.sub("", text).translate(_PLAIN_SPACES)
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
         for match in _TOKEN.finditer(line):
             kind, found = str(match.lastgroup), match.group()
             if kind == "string":

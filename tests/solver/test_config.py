@@ -139,6 +139,8 @@ VARIANTS = {
     "windows-1252": CURLY.replace(" ", "\u00a0").replace("-", "\u2013").encode("cp1252"),
     "minus-sign": CLEAN.replace("-", "\u2212"),
     "full-width-colons": CLEAN.replace(": ", "\uff1a"),
+    "full-width-letters": CLEAN.replace("dam", "\uff44\uff41\uff4d"),
+    "colour-codes": CLEAN.replace("gamma", "\x1b[1;32mgamma\x1b[0m"),
     "markdown-fence": f"```protobuf\n{CLEAN}```\n",
     "lower-case": CLEAN.lower(),
     "upper-case": CLEAN.replace("multistep", "MULTISTEP").replace("false", "FALSE"),
@@ -230,6 +232,8 @@ def test_path_in_an_unknown_encoding_is_not_guessed(tmp_path):
 def test_files_that_are_not_solver_files(tmp_path):
     with pytest.raises(FastdpError, match="No such file"):
         SolverConfig.from_file(tmp_path / "absent")
+    with pytest.raises(FastdpError, match="it is empty"):
+        SolverConfig.from_file(saved(tmp_path, "# nothing\n"))
     with pytest.raises(FastdpError, match="binary file"):
         SolverConfig.from_file(DATA / "caffe_snapshots" / "sgd_multistep_iter_13.caffemodel")
 
