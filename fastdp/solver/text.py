@@ -6,8 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_BYTE_ORDER_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     # UTF-32 first: its little-endian mark begins with UTF-16's.
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
