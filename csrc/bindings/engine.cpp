@@ -84,8 +84,13 @@ void bind_engine(py::module_& module) {
       .def("begin_backward", &Engine::begin_backward, WithoutGil())
       .def(
           "offer",
-          [](Engine& self, int parameter, Offer offer, Address gradient, Stream stream) {
-            return self.offer(parameter, offer, pointer<char>(gradient), stream);
+          [](Engine& self, const std::vector<std::tuple<int, int, Address, Stream>>& offers) {
+            int sent = 0;
+            for (const auto& [parameter, offer, gradient, stream] : offers) {
+              sent =
+                  self.offer(parameter, static_cast<Offer>(offer), pointer<char>(gradient), stream);
+            }
+            return sent;
           },
           WithoutGil())
       .def("finish_backward", &Engine::finish_backward, WithoutGil())

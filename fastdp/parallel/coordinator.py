@@ -94,8 +94,8 @@ class Coordinator:
 
     def _attach_hooks(self) -> None:
         # A single rank has nothing to do during backward, unless it is to update there.
-        busy = self.ranks.size > 1 or self.options.overlap == "update"
-        self._hooks.attach(self.layout.averaged if busy else [])
+        if self.ranks.size > 1 or self.options.overlap == "update":
+            self._hooks.attach(self.layout)
 
     def _warn_of_limits(self, members: list[survey.Member]) -> None:
         if self.ranks.rank != 0 or self.ranks.size == 1:
@@ -121,7 +121,7 @@ class Coordinator:
                 "an earlier backward() was interrupted after its gradients had begun to leave. "
                 "Call close() and fuse() again on every rank."
             )
-        self._hooks.armed = False  # autograd drops the callback of a pass that raised
+        self._hooks.reset()
         self.layout.engine.check()
         self.backend.follow_torch_threads()
         moved = self.layout.moved()
@@ -129,7 +129,7 @@ class Coordinator:
             not self._has_same_parameters()
             or self.layout.has_thawed()
             or not all(slot.fits(slot.parameter) for slot in moved)
-            or not all(updates.is_planned(adopted, self.layout) for adopted in self.optimizers)
+            or not all(adopted.is_planned() for adopted in self.optimizers)
         ):
             self._replan()
         elif moved:
@@ -192,7 +192,7 @@ class Coordinator:
             return
         if self._early:
             self._early.require_stepped()
-        self._early = updates.EarlyUpdate(self.optimizers, self.layout)
+        self._early = updates.EarlyUpdate(self.optimizers)
         self.rounds.begin(_C.Overlap.UPDATE, self._early.step, self._early.parameters)
 
     def finish_round(self) -> None:
@@ -218,7 +218,7 @@ class Coordinator:
         if self._hooks.unreduced and self._has_gradients():
             self._warn_of_bypass()
             self._average_now()
-        elif updates.has_assigned_gradients(self.rounds):
+        elif self.rounds.has_assigned_gradients():
             self._average_now()
         done = self._early is not None and self._early.confirm(adopted)
         updates.run_step(adopted, self.rounds, skip_averaged=done)
@@ -247,7 +247,7 @@ class Coordinator:
             for slot in self.layout.averaged:
                 if isinstance(slot.parameter.grad, ShardedGrad):
                     slot.parameter.grad = None
-        self._hooks.attach([])
+        self._hooks.detach()
         for adopted in self.optimizers:
             adopted.uninstall()
         _open.discard(self)

@@ -17,6 +17,10 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and dispatch is Tensor.__torch_dispatch__
 
 
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
+
+
 class Slot:
     """A parameter's place in the plan."""
 
@@ -25,7 +29,7 @@ class Slot:
         self.name = member.name
         self.parameter = member.parameter
         self.trainable = member.trainable
-        self.optimizers = {optimizer for optimizer, _ in member.groups}
+        self.optimizers = len(member.groups)
         self.state_names = member.state_names
         self.averaged = member.shared and member.trainable
         self.sharded = self.averaged and shard and member.state_names is not None
@@ -34,7 +38,7 @@ class Slot:
         self.home = member.parameter.data
         self.reachable = _is_plain(self.home) and is_dense(self.home)  # by the kernels
         self.compared = member.shared and self.reachable
-        self._strides = self.home.stride() if self.reachable else None
+        self._form = _form(self.home) if self.reachable else None
 
     def spec(self) -> _C.ParameterSpec:
         if self.averaged:
@@ -49,13 +53,7 @@ class Slot:
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether a kernel may treat the tensor's memory as it does the weight's."""
-        return (
-            tensor.layout is torch.strided
-            and tensor.dtype is self.home.dtype
-            and tensor.stride() == self._strides
-            and tensor.shape == self.home.shape
-            and tensor.device == self.home.device
-        )
+        return tensor.layout is torch.strided and _form(tensor) == self._form
 
     def conform(self, gradient: Tensor) -> Tensor:
         """A gradient that does not fit, in a form that does."""

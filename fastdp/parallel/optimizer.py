@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fastdp import _C
 from fastdp.parallel.layout import Layout
-from fastdp.parallel.rules import rule_for
+from fastdp.parallel.rules import common_hyperparameters, rule_for
 from fastdp.parallel.state import MASTER, ShardedEntry, State
 
 Closure = Callable[[], Any]
@@ -33,7 +34,26 @@ class AdoptedOptimizer:
         self._replaced: dict[str, Any] = {}
         self._loading: dict[str, Any] = {}
 
+    def _grouping(self) -> list[tuple[tuple[str, ...], list[int]]]:
+        return [
+            (self.rule.state_names(group) if self.rule else (), list(map(id, group["params"])))
+            for group in self.optimizer.param_groups
+        ]
+
+    def is_planned(self) -> bool:
+        """False after a change, such as a new group, that needs a new plan."""
+        return self._grouping() == self._planned
+
+    def hyperparameters(self) -> list[_C.Hyper]:
+        read = self.rule.hyperparameters if self.rule else common_hyperparameters
+        return [read(group) for group in self.optimizer.param_groups]
+
     def use(self, layout: Layout) -> None:
+        self._planned = self._grouping()
+        # What the kernel updates: for each group, the names of its states, and its parameters.
+        self.groups = [
+            (names, [layout.slot_of[i] for i in ids]) for names, ids in self._planned if self.rule
+        ]
         if self.rule:
             self.state = State(self.optimizer, self.rule.saves_step, layout)
 

@@ -8,11 +8,18 @@ from torch import Tensor
 from fastdp import _C
 from fastdp.parallel.layout import Layout, Slot
 from fastdp.parallel.memory import empty_as
-from fastdp.parallel.sharded_grad import ShardedGrad, whole
+from fastdp.parallel.sharded_grad import ShardedGrad, is_consumed, whole
 from fastdp.parallel.shards import CONSUMED, OVERWRITTEN, Cell, Shards
 
+# A parameter whose gradient is ready, and the stream that made it.
+Arrival = tuple[Slot, int]
+
 _NO_STEP = _C.Step(0, 0, [], [])
-_NOTHING, _GRADIENT, _SPARSE = _C.Offer.NOTHING, _C.Offer.GRADIENT, _C.Offer.SPARSE
+_NOTHING, _GRADIENT, _SPARSE = (
+    _C.Offer.NOTHING.value,
+    _C.Offer.GRADIENT.value,
+    _C.Offer.SPARSE.value,
+)
 
 
 def _holders(grads: dict[int, ShardedGrad], index: int) -> int:
@@ -53,6 +60,18 @@ class Rounds:
             return grad.cell
         return None
 
+    def has_assigned_gradients(self) -> bool:
+        """An owner would read only its part of a tensor that the script put in a sharded `.grad`.
+
+        The ranks' tensors may differ, so such gradients are averaged first.
+        """
+        own = self._grads
+        for slot in [s for s in self.layout.sharded if s.parameter.grad is not own[s.index]]:
+            grad = slot.parameter.grad
+            if grad is not None and not self.own_cell(slot, grad) and not is_consumed(grad):
+                return True
+        return False
+
     def begin(
         self, overlap: _C.Overlap, step: _C.Step = _NO_STEP, consumed: Collection[int] = ()
     ) -> None:
@@ -81,24 +100,35 @@ class Rounds:
         self._engine.begin_backward(overlap, carried, step)
         self.shards.round_began()
         self.active, self._settled, self._consumed = True, 0, consumed
-        for slot in self.layout.averaged:
-            if not slot.parameter.requires_grad:  # no hook will fire, so don't hold up its bucket
-                self.offer(slot)
+        # No hook will fire for a frozen parameter, so it must not hold up its bucket.
+        self._offer_now([slot for slot in self.layout.averaged if not slot.parameter.requires_grad])
 
-    def offer(self, slot: Slot) -> None:
-        grad = slot.parameter.grad
-        if type(grad) is ShardedGrad:
-            grad = grad.cell.addend
-        if grad is None:
-            sent = self._engine.offer(slot.index, _NOTHING, 0, self._stream())
-        elif slot.fits(grad):
-            sent = self._engine.offer(slot.index, _GRADIENT, grad.data_ptr(), self._stream())
-        elif grad.is_sparse:  # the engine refuses it, on every rank
-            sent = self._engine.offer(slot.index, _SPARSE, 0, self._stream())
-        else:
-            grad = slot.parameter.grad = slot.conform(grad)
-            sent = self._engine.offer(slot.index, _GRADIENT, grad.data_ptr(), self._stream())
-        self._lent[slot.index] = grad
+    def missing(self) -> list[int]:
+        """For each bucket, how many parameters have not been offered."""
+        lent = self._lent
+        return [sum([slot.index not in lent for slot in slots]) for slots in self._in_bucket]
+
+    def _offer_now(self, slots: list[Slot]) -> None:
+        stream = self._stream()
+        self.offer([(slot, stream) for slot in slots])
+
+    def offer(self, arrivals: list[Arrival]) -> None:
+        offers = []
+        for slot, stream in arrivals:
+            grad = slot.parameter.grad
+            if type(grad) is ShardedGrad:
+                grad = grad.cell.addend
+            if grad is None:
+                offers.append((slot.index, _NOTHING, 0, stream))
+            elif slot.fits(grad):
+                offers.append((slot.index, _GRADIENT, grad.data_ptr(), stream))
+            elif grad.is_sparse:  # the engine refuses it, on every rank
+                offers.append((slot.index, _SPARSE, 0, stream))
+            else:
+                grad = slot.parameter.grad = slot.conform(grad)
+                offers.append((slot.index, _GRADIENT, grad.data_ptr(), self._stream()))
+            self._lent[slot.index] = grad
+        sent = self._engine.offer(offers)
         if sent > self._settled and self._done_when_sent:
             self._settle(sent)
 
@@ -126,9 +156,7 @@ class Rounds:
 
     def finish(self) -> None:
         if len(self._lent) < len(self.layout.averaged):
-            for slot in self.layout.averaged:
-                if slot.index not in self._lent:
-                    self.offer(slot)
+            self._offer_now([slot for slot in self.layout.averaged if slot.index not in self._lent])
         used_elsewhere = self._engine.finish_backward(self._stream())
         self.active = False
         self._settle(len(self._in_bucket))

@@ -14,7 +14,7 @@ from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastdp.parallel.memory import empty_as
-from fastdp.parallel.shards import Cell, Shards
+from fastdp.parallel.shards import CONSUMED, Cell, Shards
 
 aten = torch.ops.aten
 
@@ -67,6 +67,10 @@ class ShardedGrad(Tensor):
 
 def whole(tensor: Tensor) -> Tensor:
     return tensor.cell.value() if isinstance(tensor, ShardedGrad) else tensor
+
+
+def is_consumed(grad: Tensor | None) -> bool:
+    return type(grad) is ShardedGrad and grad.cell.refusal is CONSUMED and grad.cell.whole is None
 
 
 def _make_plain(cell: Cell) -> None:

@@ -64,16 +64,16 @@ class State:
 
     def addresses(self, slot: Slot, names: tuple[str, ...]) -> Addresses:
         """Creates the state if need be. Call `commit` before using the addresses."""
-        entry = self._optimizer.state.get(slot.parameter)
+        entry: Any = self._optimizer.state.get(slot.parameter)
         if slot.sharded:
             placeholder = self._placeholders.get(slot.index)
-            if placeholder is None or placeholder is not entry:  # type: ignore[comparison-overlap]
-                return self._stage(slot, names, entry or {}).addresses
-            return placeholder.addresses
+            if placeholder is not None and placeholder is entry:
+                return placeholder.addresses
+            return self._stage(slot, names, entry or {}).addresses
         bound = self._bound.get(slot.index)
         if bound and bound[0] == names:
             try:
-                if [entry[key].data_ptr() for key in bound[1]] == bound[2]:  # type: ignore[index]
+                if [entry[key].data_ptr() for key in bound[1]] == bound[2]:
                     return bound[3]  # type: ignore[no-any-return]
             except (AttributeError, KeyError, TypeError):
                 pass  # the script has replaced or removed something

@@ -41,7 +41,8 @@ class FusedDataParallel(DistributedDataParallel):
         self.output_device = self.device.index if move_inputs else None
         self.find_unused_parameters = True
         self.static_graph = False
-        self.bucket_bytes_cap = coordinator.backend.bucket_cap_bytes
+        # torch.compile reads this, and refuses less than 1 MiB.
+        self.bucket_bytes_cap = max(coordinator.backend.bucket_cap_bytes, 1 << 20)
 
     # As with DDP, torch.compile skips this frame and compiles the module inside it.
     @torch._disable_dynamo(recursive=False)

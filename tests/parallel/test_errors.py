@@ -1,5 +1,6 @@
 """Whatever cannot work raises on every rank, names its cause, and leaves the weights alone."""
 
+import functools
 import os
 import signal
 import threading
@@ -171,22 +172,20 @@ def test_ranks_out_of_step(setting):
 
 
 def broken_promises(job):
-    def change_rate():
-        optimizer.param_groups[0]["lr"] = 1
-
     for misuse, pattern in [
-        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1), "used up during backward"),
-        (lambda: (model.zero_grad(), job.loss(model).backward()), r"second backward\(\)"),
-        (change_rate, "settings changed"),
-        (lambda: model.zero_grad(), "was changed before step"),
-        (lambda: optimizer.step(), "used up during backward"),
+        (lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 1), "used up during backward"),
+        (lambda m, o: (m.zero_grad(), job.loss(m).backward()), r"second backward\(\)"),
+        (lambda m, o: o.param_groups[0].update(lr=1), "settings changed"),
+        (lambda m, o: m.zero_grad(), "was changed before step"),
+        (lambda m, o: o.step(), "used up during backward"),
     ]:
         model, optimizer = job.start()
         with model.no_sync():
             job.loss(model).backward()
-        job.train(model, optimizer, 1)
+        job.loss(model).backward()
+        optimizer.step()
         with raises(pattern):
-            job.train(model, optimizer, 1, misuse)
+            job.train(model, optimizer, 1, functools.partial(misuse, model, optimizer))
 
 
 @settings()
