@@ -100,7 +100,8 @@ class Coordinator:
     def _warn_of_limits(self, members: list[survey.Member]) -> None:
         if self.ranks.rank != 0 or self.ranks.size == 1:
             return
-        if self.layout.sharded and not self.layout.one_sided:
+        in_solver = all(hasattr(a.optimizer, "consolidated_by_solver") for a in self.optimizers)
+        if self.layout.sharded and not self.layout.one_sided and not in_solver:
             log.warning(
                 "optimizer state is sharded: call optimizer.consolidate_state_dict() on every "
                 "rank before optimizer.state_dict()"

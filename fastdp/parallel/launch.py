@@ -46,6 +46,18 @@ def _devices(
     return chosen
 
 
+def join_local_group(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    """Takes this rank's share of the machine, and starts the default group on loopback."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // size))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
 def _run_rank(
     rank: int,
     fn: Callable[..., object],
@@ -57,15 +69,7 @@ def _run_rank(
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo")
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // size))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    store = dist.FileStore(os.path.join(folder, "store"), size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    join_local_group(dist.FileStore(os.path.join(folder, "store"), size), rank, size, device)
     fn(rank, size, *args)
     if dist.is_initialized():
         dist.destroy_process_group()

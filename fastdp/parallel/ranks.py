@@ -30,6 +30,8 @@ def collective_error(what: str, error: RuntimeError) -> DeadlineError | Training
 class Ranks:
     """The given group; else the default one; else torchrun's, started here; else one rank."""
 
+    purpose = "fastdp's set-up"  # for error messages
+
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: float):
         if group is None and not dist.is_initialized() and int(os.getenv("WORLD_SIZE", 1)) > 1:
             on_gpu = device.type == "cuda"
@@ -80,4 +82,4 @@ class Ranks:
         try:
             work.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:
-            raise collective_error(f"on rank {self.rank}, fastdp's set-up", error) from error
+            raise collective_error(f"on rank {self.rank}, {self.purpose}", error) from error
