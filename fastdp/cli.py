@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastdp.errors import FastdpError
+from fastdp.solver.command import train
 from fastdp.solver.messages import warn_plainly
 
 
@@ -34,8 +35,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _define_train(parser: argparse.ArgumentParser) -> None:
-    from fastdp.solver.command import train
-
     parser.set_defaults(run=train)
     parser.add_argument("solver", help="the solver file")
     where = parser.add_mutually_exclusive_group()

@@ -3,14 +3,13 @@
 import os
 import shutil
 import tempfile
-from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from fastdp.errors import InputError
-from fastdp.parallel.options import DEFAULT_TIMEOUT
+from fastdp.parallel.launch import join_local_group
 from fastdp.parallel.ranks import collective_error
 
 if TYPE_CHECKING:
@@ -54,8 +53,6 @@ class NCCL:
 
 
 def _start_group(folder: str, solver: "CaffeSolver") -> None:
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo")
     rank, count = solver._rank, solver._world_size
     store = dist.FileStore(os.path.join(folder, "store"), count)
     if store.add(f"rank {rank}", 1) > 1:
@@ -63,9 +60,7 @@ def _start_group(folder: str, solver: "CaffeSolver") -> None:
             f"Two processes have joined this uid as rank {rank}. Give each its own with "
             "set_solver_rank, before making the solver, and take a new uid for each run."
         )
-    backend = "cpu:gloo,cuda:nccl" if solver._trainer.device.type == "cuda" else "gloo"
-    timeout = timedelta(seconds=DEFAULT_TIMEOUT)
     try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
+        join_local_group(store, rank, count, solver._trainer.device)
     except RuntimeError as error:
         raise collective_error("NCCL(solver, uid)", error) from error

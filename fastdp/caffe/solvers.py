@@ -34,7 +34,7 @@ class CaffeSolver(Solver):
         config = SolverConfig.from_file(path)
         checks.check_trainable(config)
         config.solver_mode = "GPU" if settings.on_gpu else "CPU"
-        _settle_in(rank, count, device)
+        _settle_in(rank, device)
         net = net_file.build(config, rank, count)
         net.model.to(device)
         self._prepare(config, CaffeNet(**vars(net)), None, rank, count)
@@ -127,12 +127,10 @@ class CaffeSolver(Solver):
             overwrite_through([*model.parameters(), *model.buffers()], team.ranks.broadcast)
 
 
-def _settle_in(rank: int, count: int, device: torch.device) -> None:
+def _settle_in(rank: int, device: torch.device) -> None:
     """Makes a forked process fit to be a rank."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if count > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // count))
     # Every fork begins with its parent's generators, and would draw the same dropout masks.
     if rank:
         randomness.seed((torch.initial_seed() + rank) % 2**63)

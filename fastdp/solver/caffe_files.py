@@ -1,51 +1,17 @@
 """Caffe's binary files: .caffemodel (weights) and .solverstate (iteration and history)."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from google.protobuf.message import DecodeError
 
 from fastdp.errors import InputError
-from fastdp.solver import files, schema
+from fastdp.solver import files
 from fastdp.solver.archive import DamagedError
 
-_BLOBS = schema.repeated("Blob")
-# Only the fields that fastdp needs; protobuf skips the others.
-_MESSAGES = schema.message_classes(
-    {
-        "Shape": {1: ("dim", schema.repeated("int64"))},
-        "Blob": {
-            1: ("num", int),
-            2: ("channels", int),
-            3: ("height", int),
-            4: ("width", int),
-            5: ("data", schema.repeated("float32")),
-            7: ("shape", "Shape"),
-            8: ("double_data", list[float]),
-        },
-        "ParamSpec": {1: ("name", bytes)},
-        "Layer": {
-            1: ("name", bytes),
-            2: ("type", bytes),
-            6: ("param", schema.repeated("ParamSpec")),
-            7: ("blobs", _BLOBS),
-        },
-        "OldLayer": {4: ("name", bytes), 6: ("blobs", _BLOBS), 1001: ("param", list[bytes])},
-        "Net": {
-            2: ("layers", schema.repeated("OldLayer")),
-            100: ("layer", schema.repeated("Layer")),
-        },
-        "State": {
-            1: ("iter", int),
-            2: ("learned_net", bytes),
-            3: ("history", _BLOBS),
-            4: ("current_step", int),
-        },
-    }
-)
 _MAX_MESSAGE_BYTES = 2**31 - 1
 
 
@@ -62,6 +28,44 @@ class State(NamedTuple):
     drops: int
     history: list[torch.Tensor]
     model_path: Path
+
+
+@functools.cache
+def _messages() -> dict[str, Any]:
+    """Only the fields that fastdp needs; protobuf skips the others."""
+    # Imported late, to keep `import fastdp` quick.
+    from fastdp.solver.schema import message_classes, repeated
+
+    blobs = repeated("Blob")
+    return message_classes(
+        {
+            "Shape": {1: ("dim", repeated("int64"))},
+            "Blob": {
+                1: ("num", int),
+                2: ("channels", int),
+                3: ("height", int),
+                4: ("width", int),
+                5: ("data", repeated("float32")),
+                7: ("shape", "Shape"),
+                8: ("double_data", list[float]),
+            },
+            "ParamSpec": {1: ("name", bytes)},
+            "Layer": {
+                1: ("name", bytes),
+                2: ("type", bytes),
+                6: ("param", repeated("ParamSpec")),
+                7: ("blobs", blobs),
+            },
+            "OldLayer": {4: ("name", bytes), 6: ("blobs", blobs), 1001: ("param", list[bytes])},
+            "Net": {2: ("layers", repeated("OldLayer")), 100: ("layer", repeated("Layer"))},
+            "State": {
+                1: ("iter", int),
+                2: ("learned_net", bytes),
+                3: ("history", blobs),
+                4: ("current_step", int),
+            },
+        }
+    )
 
 
 def read_model(path: Path) -> list[Layer]:
@@ -99,7 +103,7 @@ def read_state(path: Path) -> State:
 def write_model(path: Path, layers: list[Layer]) -> None:
     if sum(_widened(b).nbytes for layer in layers for b in layer.blobs) > _MAX_MESSAGE_BYTES:
         raise InputError("A .caffemodel holds 2 GiB at most. Use a name that ends in .safetensors.")
-    net = _MESSAGES["Net"]()
+    net = _messages()["Net"]()
     for layer in layers:
         entry = net.layer.add(name=layer.name.encode(), type=layer.type.encode())
         for tensor in map(_widened, layer.blobs):
@@ -117,6 +121,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _parse(message: str, path: Path, suffix: str) -> Any:
+    from google.protobuf.message import DecodeError
+
     data = files.read(path)
     if data.startswith(b"\x89HDF"):
         raise InputError(
@@ -129,7 +135,7 @@ def _parse(message: str, path: Path, suffix: str) -> Any:
             "model.load_state_dict(torch.load(path))."
         )
     try:
-        return _MESSAGES[message].FromString(data)
+        return _messages()[message].FromString(data)
     except DecodeError:
         raise _unreadable(path, suffix) from None
 

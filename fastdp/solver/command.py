@@ -174,6 +174,9 @@ def _run_spawned(rank: int, world_size: int, job: Job, first_failure: Path) -> N
         ):
             file.write(report)
         sys.exit(1)
+    finally:
+        # The launcher's copy of a Ctrl-C may still be on its way.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _run(rank: int, world_size: int, device: torch.device, job: Job) -> None:

@@ -1,6 +1,8 @@
 """Turns signals into requests that the loop answers between iterations."""
 
 import contextlib
+import functools
+import os
 import signal
 import threading
 import time
@@ -10,13 +12,14 @@ from types import FrameType
 # One Ctrl-C can arrive twice: from the terminal, and again from the launcher.
 _ECHO_SECONDS = 1.0
 
+_NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 @contextlib.contextmanager
 def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     # Python lets only the main thread set handlers.
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    previous = {number: signal.signal(number, handler) for number in _NUMBERS if is_main}
     try:
         yield
     finally:
@@ -41,6 +44,7 @@ class Requests:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        _shield_forks()
         try:
             with handled_by(self._handle):
                 yield
@@ -54,3 +58,21 @@ class Requests:
             self.stop, self._stop_time = True, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._stop_time > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+@functools.cache
+def _shield_forks() -> None:
+    """Puts what is forked while we listen in a process group of its own.
+
+    torchrun signals a rank's whole group. That would kill a DataLoader's workers, and with them the
+    rank, before its snapshot. They end by themselves when the rank does.
+    """
+
+    def leave_group() -> None:
+        listener = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if isinstance(listener, Requests):
+            os.setpgid(0, 0)
+            # Or nothing could end a child that sets no handlers of its own.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=leave_group)

@@ -28,6 +28,7 @@ class Call(enum.IntEnum):
 
 class Team:
     def __init__(self, ranks: Ranks) -> None:
+        ranks.purpose = "a call to the solver"
         self.ranks = ranks
         self.rank = ranks.rank
         self.size = ranks.size

@@ -42,9 +42,11 @@ def golden(rank=0, world_size=1, case=None, **changes):
     return fastdp.Net(**{"model": model, "loss": squared_error, "train": train} | factors | changes)
 
 
-def golden_solver(case, rank=0, world_size=1, extra="", **options):
+def golden_solver(case, rank=0, world_size=1, extra="", device="cpu", **options):
     config = fastdp.SolverConfig.from_text(CASES[case]["solver"] + extra)
-    return fastdp.Solver(config, golden(rank, world_size, case), **options)
+    net = golden(rank, world_size, case)
+    net.model.to(device)
+    return fastdp.Solver(config, net, **options)
 
 
 def assert_as_in_caffe(found, case, iteration=20):

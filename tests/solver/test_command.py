@@ -158,7 +158,8 @@ def test_failure_shows_the_first_real_traceback():
 
 def test_importing_starts_nothing():
     check = (
-        "import fastdp, fastdp.caffe, threading, torch\n"
-        "assert threading.active_count() == 1 and not torch.cuda.is_initialized()"
+        "import fastdp, fastdp.caffe, sys, threading, torch\n"
+        "assert threading.active_count() == 1 and not torch.cuda.is_initialized()\n"
+        "assert 'google.protobuf' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True, timeout=200)

@@ -12,6 +12,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import fastdp
 from fastdp import FastdpError, Net, Solver, SolverConfig
@@ -245,6 +246,24 @@ def test_signal_to_one_rank_is_answered_by_all_at_one_iteration(tmp_path):
     assert run(signalled, 2, tmp_path) == [expected] * 2
 
 
+def signalled_as_a_group(rank, world_size, folder):
+    def loss(model, batch):
+        if solver.iter == 2:
+            os.killpg(os.getpid(), signal.SIGTERM)
+        return nets.squared_error(model, batch)
+
+    os.setpgid(0, 0)
+    batches = nets.golden().train
+    train = DataLoader(batches, None, num_workers=1, multiprocessing_context="fork")
+    solver = make("max_iter: 9 iter_size: 5", nets.golden(loss=loss, train=train), run_dir=folder)
+    solver.solve()
+
+
+def test_sigterm_to_the_process_group_spares_the_loaders_workers(tmp_path):
+    run(signalled_as_a_group, 1, tmp_path)
+    assert events(tmp_path) == "s3"
+
+
 def disagree(rank, world_size):
     with pytest.raises(FastdpError, match="iter_size is 1 on rank 0 and 2 on rank 1"):
         make(f"iter_size: {rank + 1}")
@@ -253,7 +272,7 @@ def disagree(rank, world_size):
         solver.step(1) if rank else solver.snapshot()
     solver.step(1)
     if rank == 0:
-        with pytest.raises((TimeoutError, RuntimeError), match=r"another rank"):
+        with pytest.raises(FastdpError, match=r"a call to the solver .* another rank"):
             solver.snapshot()
 
 

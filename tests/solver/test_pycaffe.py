@@ -198,7 +198,6 @@ def test_misuse_names_the_fix(monkeypatch):
     with pytest.raises(FastdpError, match="Call set_solver_count"):
         caffe.get_solver("s.prototxt")
     caffe.set_solver_count(2)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     solver = caffe.get_solver("s.prototxt")
     with pytest.raises(FastdpError, match=r"Call caffe\.NCCL"):
         solver.step(1)

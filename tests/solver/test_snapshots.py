@@ -12,6 +12,7 @@ from fastdp import FastdpError, Solver, SolverConfig
 from fastdp.solver import snapshot
 from tests.ranks import run
 from tests.solver import nets
+from tests.twins import settings
 
 CAFFE = nets.DATA / "caffe_snapshots"
 ADAM = "adam_legacy_big_delta"
@@ -30,11 +31,15 @@ RUNS = {
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
-def noisy_runs(rank, world_size, folder, resume):
+def noisy_runs(rank, world_size, folder, device, resume):
     results = {}
     for kind, (text, dtype, options) in RUNS.items():
         config = SolverConfig.from_text(f'{SCHEDULE} {text} type: "{kind}" random_seed: {resume:d}')
-        solver = Solver(config, nets.noisy(rank, dtype), folder / kind, **options)
+        if device == "cuda" and "transport" in options:
+            continue
+        net = nets.noisy(rank, dtype)
+        net.model.to(device)
+        solver = Solver(config, net, folder / kind, **options)
         path = folder / kind / "solver_iter_7.safetensors"
         if resume:
             solver.restore(path)
@@ -52,9 +57,13 @@ def noisy_runs(rank, world_size, folder, resume):
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_resuming_in_new_processes_is_bit_identical(tmp_path, world_size):
-    undisturbed = run(noisy_runs, world_size, tmp_path, False)
-    nets.assert_identical(run(noisy_runs, world_size, tmp_path, True), undisturbed)
+@settings(lambda setting: setting.transport == "peer" and setting.shard)  # one for each device
+def test_resuming_in_new_processes_is_bit_identical(tmp_path, setting, world_size):
+    undisturbed, resumed = (
+        run(noisy_runs, world_size, tmp_path, setting.device, resume, device=setting.device)
+        for resume in (False, True)
+    )
+    nets.assert_identical(resumed, undisturbed)
 
 
 def relay(rank, world_size, folder, start, end):

@@ -12,6 +12,7 @@ from torch import nn
 import fastdp
 from tests.ranks import run
 from tests.solver import nets
+from tests.twins import settings
 
 
 def replay(case, rank, world_size, options):
@@ -40,19 +41,9 @@ def replay_all(rank, world_size, options):
     return {case: replay(case, rank, world_size, options) for case in nets.CASES}
 
 
-SETUPS = {
-    "1": (1, {}),
-    "2": (2, {}),
-    "4": (4, {}),
-    "2-unsharded": (2, {"shard": False}),
-    "2-gloo": (2, {"transport": "gloo", "shard": True}),
-}
-
-
 @functools.cache
-def records(setup):
-    world_size, options = SETUPS[setup]
-    return run(replay_all, world_size, options)
+def records(world_size, device="cpu", **options):
+    return run(replay_all, world_size, options | {"device": device}, device=device)
 
 
 def test_all_recorded_runs_are_here():
@@ -60,10 +51,22 @@ def test_all_recorded_runs_are_here():
 
 
 @pytest.mark.parametrize("case", nets.CASES)
-@pytest.mark.parametrize("setup", SETUPS)
-def test_run_matches_caffe(setup, case):
+@pytest.mark.parametrize("world_size", [1, 2, 4])
+def test_run_matches_caffe(world_size, case):
+    assert_matches_caffe(records(world_size), case)
+
+
+# The default on CPUs is tested above.
+@settings(lambda setting: not (setting.lone_reads and setting.shard))
+def test_runs_match_caffe_on_every_transport(setting):
+    by_rank = records(2, setting.device, transport=setting.transport, shard=setting.shard)
+    for case in nets.CASES:
+        assert_matches_caffe(by_rank, case)
+
+
+def assert_matches_caffe(by_rank, case):
     caffe = nets.CASES[case]
-    first, *others = (of_rank[case] for of_rank in records(setup))
+    first, *others = (of_rank[case] for of_rank in by_rank)
     assert first["lr"] == pytest.approx(caffe["lr"], rel=1e-5)
     assert first["loss"] == pytest.approx(caffe["loss"], rel=1e-5)
     for iteration in map(int, caffe["weights"]):
