@@ -13,6 +13,8 @@ function(fastdp_add_native_test name engine)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
+fastdp_add_native_test(test_cpu_only_build fastdp_engine)
+target_sources(test_cpu_only_build PRIVATE csrc/cuda/absent.cpp)
 fastdp_add_native_test(test_kernels fastdp_engine_address)
 fastdp_add_native_test(test_large_offsets fastdp_engine)
 fastdp_add_native_test(test_peer_protocol fastdp_engine_thread)
