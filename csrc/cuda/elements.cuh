@@ -55,10 +55,14 @@ struct Run {
 
   __device__ void store(void* array, int64_t index) const {
     Unit* units = reinterpret_cast<Unit*>(static_cast<T*>(array) + index);
-    for (int u = 0; u < kUnits; ++u) {
-      Unit unit;
-      memcpy(&unit, elements + u * kPerUnit, sizeof unit);
-      units[u] = unit;
+    if constexpr (N == 1) {
+      units[0] = elements[0];
+    } else {
+      for (int u = 0; u < kUnits; ++u) {
+        uint4 unit;
+        memcpy(&unit, elements + u * kPerUnit, sizeof unit);
+        __stwb(units + u, unit);  // an ordinary store, but one that the compiler cannot split up
+      }
     }
   }
 };

@@ -9,6 +9,9 @@ namespace {
 // parameters still fills the GPU several times over.
 constexpr int64_t kElementsPerThread = 16;
 
+// Per multiprocessor: loads enough in flight to saturate memory, and registers enough not to spill.
+constexpr int kResidentBlocks = 3;
+
 struct UpdateArguments {
   Alarm alarm;
   Replication replication;  // all zero if there is none
@@ -50,7 +53,7 @@ __device__ void update_run(const UpdateTask& task, const Replicas& replicas, flo
 }
 
 template <class Formula, class Weight, class State>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     update_kernel(const __grid_constant__ UpdateArguments arguments) {
   const auto& [alarm, replication, table] = arguments;
   if (replication.opens) {
