@@ -49,7 +49,7 @@ using Explain = std::shared_ptr<const std::function<std::string(const Difference
 
 // Work runs in the order of the calls. On a CPU it is done when the call returns. On a GPU it is
 // queued on the device's own stream, host arguments are consumed before the call returns, and
-// only allocate, download and finish may block.
+// only allocate, download, finish and intact may block.
 class Device {
  public:
   virtual ~Device() = default;
@@ -66,6 +66,8 @@ class Device {
   virtual void finish() = 0;
   // Throws if earlier work is known by now to have failed.
   virtual void check() = 0;
+  // Waits for our work. False if a failure kept some of it from running, or cut it short.
+  virtual bool intact() { return true; }
 
   virtual void zero(void* to, int64_t bytes) = 0;
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;

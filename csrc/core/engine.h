@@ -73,7 +73,7 @@ class Engine {
   // Throws the error that the engine failed with, if any.
   void check();
   // False if an update may have reached only some of the weights and state.
-  bool intact() const { return !updating_; }
+  bool intact() const { return !updating_ && device_->intact(); }
   int64_t gathers() const { return gathers_; }
 
  private:
