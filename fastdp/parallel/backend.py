@@ -57,7 +57,7 @@ def _link(ranks: Ranks, device: torch.device) -> _Link:
     """Engines on one group share a side stream and a communicator: two could deadlock a GPU."""
     if device.type != "cuda":
         return _Link(ranks, device)
-    key = id(ranks.group), device
+    key = id(ranks.group), device, ranks.timeout  # the watchdog has one deadline
     link = _gpu_links.get(key)
     # The garbage collector may have dropped it on some ranks only.
     if not all(ranks.all_gather_bytes(b"1" if link and link.is_healthy() else b"")):
