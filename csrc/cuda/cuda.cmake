@@ -87,11 +87,11 @@ list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "(.+)-real" "sm_\\1" OUTPUT_VARI
 list(TRANSFORM targets REPLACE "(.+)-virtual" "compute_\\1")
 list(JOIN targets " " targets)
 message(STATUS "Building fastdp with CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${targets}")
-set_source_files_properties(csrc/cuda/runtime.cpp PROPERTIES
-  COMPILE_DEFINITIONS "FASTDP_CUDA_ARCHITECTURES=\"${targets}\"")
+set(cuda_definitions "FASTDP_CUDA_ARCHITECTURES=\"${targets}\"")
 
 add_library(fastdp_cuda STATIC ${cuda_kernel_sources} ${cuda_host_sources})
 target_include_directories(fastdp_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(fastdp_cuda PRIVATE ${cuda_definitions})
 target_link_libraries(fastdp_cuda PUBLIC fastdp_engine ${CMAKE_DL_LIBS})
 # Without fused multiply-add the kernels give the CPU's bits. They wait for memory, so it is free.
 target_compile_options(fastdp_cuda PRIVATE

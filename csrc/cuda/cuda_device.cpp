@@ -87,6 +87,17 @@ void CudaDevice::finish() {
   check();
 }
 
+bool CudaDevice::intact() {
+  try {
+    finish();
+  } catch (const TrainingError&) {
+    return watchdog_->spared_the_queue();
+  } catch (const DeadlineError&) {
+    return false;
+  }
+  return true;
+}
+
 void CudaDevice::copy(void* to, const void* from, int64_t bytes) {
   const OnGpu on(gpu());
   launch_copy(queue_, to, from, bytes);
@@ -135,11 +146,12 @@ void CudaDevice::abandon(const std::string& reason) noexcept {
   if (is_forked()) return;
   // On another thread: the reason may be that this one is capturing a graph, where a query fails.
   const auto deadline = std::chrono::steady_clock::now() + kGrace;
-  in_background(gpu(), kGrace, [stream = stream_, watchdog = watchdog_, deadline] {
-    return watchdog->has_failed() || stream->is_idle() ||
-           std::chrono::steady_clock::now() > deadline;
+  const auto drained = std::make_shared<std::atomic<bool>>(false);
+  in_background(gpu(), kGrace, [stream = stream_, watchdog = watchdog_, deadline, drained] {
+    *drained = cudaStreamQuery(stream->get()) == cudaSuccess;
+    return *drained || watchdog->has_failed() || std::chrono::steady_clock::now() > deadline;
   });
-  watchdog_->fail(std::make_exception_ptr(TrainingError(reason)));
+  watchdog_->fail(std::make_exception_ptr(TrainingError(reason)), *drained);
 }
 
 std::shared_ptr<Device> make_device(int gpu, const Group& group) {

@@ -23,6 +23,7 @@ class CudaDevice final : public Device {
   void lead(Stream stream) override;
   void finish() override;
   void check() override { watchdog_->check(); }
+  bool intact() override;
   void zero(void* to, int64_t bytes) override { copy(to, nullptr, bytes); }
   void copy(void* to, const void* from, int64_t bytes) override;
   void upload(void* to, const void* host, int64_t bytes) override;

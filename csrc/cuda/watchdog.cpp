@@ -1,6 +1,7 @@
 #include "cuda/watchdog.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <thread>
 #include <utility>
 
@@ -87,15 +88,20 @@ std::exception_ptr Watchdog::failure() {
 }
 
 void Watchdog::check() {
-  if (has_failed()) std::rethrow_exception(failure());
+  if (!has_failed()) return;
+  raised_ = true;
+  std::rethrow_exception(failure());
 }
 
-void Watchdog::fail(std::exception_ptr error) noexcept {
+void Watchdog::fail(std::exception_ptr error, bool drained) noexcept {
   bool first = false;
   {
     const std::lock_guard lock(mutex_);
     first = !failed_;
-    if (first) failure_ = std::move(error);
+    if (first) {
+      failure_ = std::move(error);
+      drained_ = drained;
+    }
     failed_ = true;
   }
   if (!first) {
@@ -113,22 +119,28 @@ void Watchdog::fail(std::exception_ptr error) noexcept {
   severed_ = true;
 }
 
+void Watchdog::fail_aloud(std::exception_ptr error) {
+  fail(std::move(error));
+  if (raised_) return;
+  std::fprintf(stderr, "fastdp has stopped on rank %d: %s\n", rank_, message_of(failure()).c_str());
+}
+
 void Watchdog::inspect() {
   // Ranks that disagree go on to queue collectives that do not match, so the stream may be stuck.
-  if (verdict() != Verdict::kNone) return fail(nullptr);
+  if (verdict() != Verdict::kNone) return fail_aloud(nullptr);
 
   for (const std::shared_ptr<Link>& link : links()) {
     const std::string trouble = link->poll();
     if (trouble.empty()) continue;
     // A rank that found a disagreement leaves. Let our stream reach the same verdict first.
     poll_for(kGrace, [&] { return has_failed() || !is_waiting(); });
-    return fail(std::make_exception_ptr(TrainingError(trouble)));
+    return fail_aloud(std::make_exception_ptr(TrainingError(trouble)));
   }
 
   const uint64_t passed = __atomic_load_n(&status_.checkpoint, __ATOMIC_RELAXED);
   if (std::exchange(passed_, passed) != passed || !is_waiting()) last_progress_ = Clock::now();
   if (Clock::now() - last_progress_ < timeout_) return;
-  fail(std::make_exception_ptr(
+  fail_aloud(std::make_exception_ptr(
       DeadlineError(gave_up(rank_, timeout_, "the other ranks to join an NCCL collective"))));
 }
 

@@ -49,12 +49,16 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // Throws the first failure, if any.
   void check();
   // Halts the device and severs the links, for good. A kernel's verdict overrides `error`.
-  void fail(std::exception_ptr error) noexcept;
+  void fail(std::exception_ptr error, bool drained = false) noexcept;
+  // Whether the failure came after all queued work had run.
+  bool spared_the_queue() const { return drained_ && verdict() == Verdict::kNone; }
 
  private:
   using Clock = std::chrono::steady_clock;
 
   void inspect();
+  // For a failure that the script may never hear of, if this was its last step.
+  void fail_aloud(std::exception_ptr error);
   bool is_waiting() const;
   Verdict verdict() const;
   std::exception_ptr failure();
@@ -66,7 +70,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   int rank_;
   Seconds timeout_;
   std::atomic<uint64_t> expected_{0};
-  std::atomic<bool> failed_{false}, severed_{false};
+  std::atomic<bool> failed_{false}, drained_{false}, severed_{false}, raised_{false};
 
   std::mutex mutex_;  // guards the four below, and is never held across a wait
   std::exception_ptr failure_;
