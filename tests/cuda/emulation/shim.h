@@ -1,0 +1,34 @@
+// Included ahead of each .cu file, so that a C++ compiler accepts it. Vector types, half-precision
+// conversions, atomics and the clock are the toolkit's own, which also work on the host.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/emulation/emulation.h"
+
+#undef __shared__
+#undef __launch_bounds__
+#undef __grid_constant__
+#define __shared__ static thread_local  // a system thread runs one block at a time
+#define __launch_bounds__(...)
+#define __grid_constant__
+
+inline void __syncthreads() { emulation::synchronize_block(false); }
+inline int __syncthreads_or(bool vote) { return emulation::synchronize_block(vote) > 0; }
+inline int __syncthreads_and(bool vote) { return emulation::synchronize_block(!vote) == 0; }
+inline void __nanosleep(unsigned) { emulation::yield_thread(); }
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+inline void atomicAdd(unsigned long long* to, unsigned long long value) {
+  __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
+}
+
+// Like the real one, it copies the arguments before it returns.
+template <class Arguments>
+cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** arguments,
+                             size_t, cudaStream_t stream) {
+  if (grid.x == 0 || block.x == 0) return cudaErrorInvalidConfiguration;
+  emulation::launch(stream, grid.x, block.x,
+                    [kernel, copy = *static_cast<Arguments*>(arguments[0])] { kernel(copy); });
+  return cudaSuccess;
+}

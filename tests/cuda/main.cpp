@@ -1,0 +1,29 @@
+// Usage: PROGRAM PART. The same sources make the emulated programs and the one for a real GPU.
+#include <map>
+
+#include "cuda/background.h"
+#include "cuda/gpu_ranks.h"
+#include "cuda/tests.h"
+
+#ifdef FASTDP_EMULATED
+#include "cuda/emulation/emulation.h"
+#endif
+
+int main(int count, char** arguments) {
+  using namespace fastdp::test;
+  const std::map<std::string, void (*)()> parts{
+      {"kernels", test_kernels},           {"training", test_training},
+      {"stream_order", test_stream_order},
+#ifdef FASTDP_EMULATED
+      {"failures", test_failures},         {"lifetimes", test_lifetimes},
+#endif
+  };
+  CHECK(count == 2 && parts.count(arguments[1]), "name one part to run, such as kernels");
+  skip_without_gpu();
+  parts.at(arguments[1])();
+#ifdef FASTDP_EMULATED
+  const auto released = [] { return emulation::live_objects == 0; };
+  CHECK(fastdp::cuda::poll_for(fastdp::Seconds(30), released), emulation::live_objects, " leaked");
+#endif
+  std::printf("%s passed on %s\n", arguments[1], kEmulated ? "the emulation" : "a GPU");
+}

@@ -1,0 +1,114 @@
+"""Shows that the emulated tests can fail: plants one bug at a time in a copy of the source.
+
+Run `python tests/cuda/plant_bugs.py [WORD ...]` after changing the emulation or its tests. Words
+select bugs by name. It rebuilds for each bug, which is too slow for CI.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COPY = ROOT / "build" / "planted"
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    file: str  # in csrc/cuda
+    old: str
+    new: str
+    part: str
+    sanitizer: str = "thread"
+
+
+# fmt: off
+BUGS = [
+    Bug("no wait at the start of the update", "update.cu",
+        "if (!await(alarm, replication.barrier, Counter::kOpen)) return;", "", "stream_order"),
+    Bug("no wait at the end of the update", "update.cu",
+        "await(alarm, replication.barrier, Counter::kDone);", "", "stream_order"),
+    Bug("relaxed signal", "barrier.cuh", "barrier.value, ::cuda::memory_order_release",
+        "barrier.value, ::cuda::memory_order_relaxed", "stream_order"),
+    Bug("relaxed wait", "barrier.cuh", "count.load(::cuda::memory_order_acquire)",
+        "count.load(::cuda::memory_order_relaxed)", "stream_order"),
+    Bug("relaxed count of finished blocks", "barrier.cuh",
+        "memory_order_acq_rel", "memory_order_relaxed", "stream_order"),
+    Bug("no __syncthreads before that count", "barrier.cuh",
+        "  __syncthreads();", "", "stream_order"),
+    Bug("no __syncthreads in a block's sum", "sum.cu", "    __syncthreads();", "", "kernels"),
+    Bug("tail overruns its array", "elements.cuh",
+        "i < count; i += share.threads", "i <= count; i += share.threads", "kernels", "address"),
+    Bug("vector access to an unaligned array", "update.cu",
+        "task.master, task.state[0], ", "task.master, ", "kernels", "address"),
+    Bug("missing event before reading gradients", "cuda_device.cpp",
+        "stream_->order(uncaptured(stream), queue_.stream);", "uncaptured(stream);",
+        "stream_order"),
+    Bug("missing event: buffers are reused early", "cuda_device.cpp",
+        "stream_->order(queue_.stream, uncaptured(stream));", "uncaptured(stream);",
+        "stream_order"),
+    Bug("wrong in-place offset in reduce-scatter", "nccl_communicator.cpp",
+        "data.at(0), data.at(group_.rank * part),", "data.at(0), data.at(0),", "training"),
+    Bug("wrong in-place offset in all-gather", "nccl_communicator.cpp",
+        "AllGather(data.at(group_.rank * part),", "AllGather(data.at(0),", "training"),
+    Bug("work overtakes an NCCL call in progress", "nccl_communicator.cpp",
+        "settle(last_call_, issued);", "(void)issued;", "training"),
+    Bug("update goes on after an abort", "control.cu",
+        "halt_if_stopped(arguments.alarm);", "", "failures"),
+    Bug("abort drops a report on its way", "watchdog.cpp",
+        "std::this_thread::sleep_for(kFlush);", "(void)kFlush;", "failures"),
+    Bug("memory is freed while another rank maps it", "ipc.cpp",
+        "!neighbours->others_have_imports()", "true", "lifetimes"),
+    Bug("the caller's GPU is not put back", "runtime.cpp",
+        "if (previous_ != gpu_) cudaSetDevice(previous_);", "", "stream_order"),
+]
+# fmt: on
+
+
+def run_part(part: str, sanitizer: str) -> str | None:
+    """The first line of the complaint, or None if the test passed."""
+    target = f"cuda_emulated_{sanitizer}"
+    build = ["cmake", "--build", str(COPY / "build"), "--target", target]
+    subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+    environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}
+    command = [str(COPY / "build" / target), part]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    if result.returncode == 0:
+        return None
+    marks = ("Sanitizer:", "failed", "runtime error", "what()")
+    lines = [line for line in result.stderr.splitlines() if any(mark in line for mark in marks)]
+    return lines[0].replace(f"{COPY}/", "").strip() if lines else f"status {result.returncode}"
+
+
+def main(words: list[str]) -> int:
+    for folder in ("csrc", "tests/cuda", "tests/native"):
+        shutil.copytree(ROOT / folder, COPY / folder, dirs_exist_ok=True, copy_function=shutil.copy)
+    shutil.copy(ROOT / "CMakeLists.txt", COPY)
+    options = ["-GNinja", "-DFASTDP_CUDA=ON", "-DFASTDP_TESTS=ON", "-DFASTDP_PYTHON=OFF"]
+    configure = ["cmake", "-S", str(COPY), "-B", str(COPY / "build"), *options]
+    subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
+
+    bugs = [bug for bug in BUGS if not words or any(word in bug.name for word in words)]
+    for part, sanitizer in sorted({(bug.part, bug.sanitizer) for bug in bugs}):
+        if complaint := run_part(part, sanitizer):
+            sys.exit(f"{part} fails with no bug planted: {complaint}")
+    missed = 0
+    for bug in bugs:
+        path = COPY / "csrc" / "cuda" / bug.file
+        source = path.read_text()
+        if source.count(bug.old) != 1:
+            sys.exit(f"{bug.file} has changed: it must hold {bug.old!r} once")
+        path.write_text(source.replace(bug.old, bug.new))
+        complaint = run_part(bug.part, bug.sanitizer)
+        path.write_text(source)
+        missed += complaint is None
+        print(f"{bug.name:45} {(complaint or 'MISSED')[:130]}", flush=True)
+    print(f"{len(bugs) - missed} of {len(bugs)} planted bugs were caught")
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,247 @@
+// Ranks that disagree, stall, fail or leave; and who frees what, when. For the emulation only.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <future>
+
+#include "cuda/background.h"
+#include "cuda/emulation/emulation.h"
+#include "cuda/tests.h"
+#include "cuda/trainee.h"
+
+namespace fastdp::test {
+namespace {
+
+// Never reached in a test that passes, so a failure that only a timeout would end is an error.
+constexpr Seconds kLong{60};
+
+template <class Error, class Body>
+void expect_error(const std::vector<std::string>& words, Body body) {
+  std::string message = "no error";
+  try {
+    body();
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  for (const std::string& word : words) {
+    CHECK(message.find(word) != std::string::npos, "expected '", word, "' in: ", message);
+  }
+}
+
+struct Rank {
+  Rank(Way way, const Group& group)
+      : way(way),
+        device(cuda::make_device(gpu_of(group.rank), group)),
+        trainee(plan_of(group), device, connect(way, device, *plan_of(group), group), group.rank),
+        stream(gpu_of(group.rank), true) {
+    for (const Buffer& gradient : trainee.gradients) {
+      const std::string positive(gradient.bytes, 0x3c);
+      device->upload(gradient.at(0), positive.data(), gradient.bytes);
+    }
+  }
+
+  static std::shared_ptr<const Plan> plan_of(const Group& group) {
+    return trainee_plan(group.size);
+  }
+
+  void queue_step(double lr = 0.125) {
+    trainee.backward(stream.handle());
+    trainee.engine.step(trainee.adam(lr), stream.handle());
+  }
+
+  // As a script that calls loss.item(): only the watchdog can end this wait.
+  void wait_in_torch() {
+    stream.wait();
+    trainee.engine.check();
+  }
+
+  // An aborted all-gather may leave anything in sharded weights, so with NCCL they prove nothing.
+  bool has_trained() {
+    device->lead(stream.handle());
+    for (int index = 0; index < trainee.plan->size(); ++index) {
+      const Buffer& weight = trainee.weights[index];
+      if (way == Way::kNccl && trainee.plan->parameters[index].role == Role::kSharded) continue;
+      if (stream.read(weight) != std::string(weight.bytes, '\0')) return true;
+    }
+    return false;
+  }
+
+  Way way;
+  std::shared_ptr<Device> device;
+  Trainee trainee;
+  CallerStream stream;
+};
+
+// Rank 0 sees it first and gives up, while its report is still on the way to the others.
+void check_disagreement(Way way) {
+  emulation::settings.network_delay_us = 20000;
+  run_ranks(3, kLong, [&](const Group& group) {
+    Rank rank(way, group);
+    expect_error<TrainingError>({"lr differs between rank 0 and rank 2"}, [&] {
+      rank.queue_step(group.rank == 2 ? 0.5 : 0.125);
+      rank.queue_step();
+      rank.wait_in_torch();
+    });
+    CHECK(!rank.has_trained(), name_of(way), ": weights changed after a disagreement");
+    CHECK(!rank.trainee.engine.intact(), "the step counts are ahead of the state");
+  });
+  emulation::settings.network_delay_us = 0;
+}
+
+// Past the header, the two queue collectives that do not match.
+void check_different_calls(Way way) {
+  run_ranks(2, kLong, [&](const Group& group) {
+    Rank rank(way, group);
+    expect_error<TrainingError>({"rank 0 is averaging gradients while rank 1 is in"}, [&] {
+      if (group.rank == 0) rank.trainee.backward(0);
+      rank.trainee.engine.step(rank.trainee.adam(), 0);
+      rank.wait_in_torch();
+    });
+  });
+}
+
+// Rank 1 averages its gradients, then stalls until rank 0 has given up on its step.
+void check_stall(Way way) {
+  std::promise<void> given_up;
+  run_ranks(2, kLong, [&](Group group) {
+    if (group.rank == 0) group.timeout = Seconds(2);
+    Rank rank(way, group);
+    meet(group);
+    rank.trainee.backward(0);
+    if (group.rank == 1) return given_up.get_future().wait();
+    const char* awaited = way == Way::kPeer ? "rank 1 to reach the same" : "NCCL";
+    expect_error<DeadlineError>({"rank 0 gave up after 2 s", awaited}, [&] {
+      rank.trainee.engine.step(rank.trainee.adam(), 0);
+      rank.wait_in_torch();
+    });
+    CHECK(!rank.has_trained(), name_of(way), ": weights changed after a timeout");
+    CHECK(!rank.trainee.engine.intact(), "the step counts are ahead of the state");
+    given_up.set_value();
+  });
+}
+
+// Rank 1 fails with a sound step still queued. That step must reach rank 0, and the next must not.
+void check_failure(Way way) {
+  run_ranks(2, kLong, [&](const Group& group) {
+    Rank rank(way, group);
+    rank.queue_step();
+    if (group.rank == 1) {
+      rank.trainee.engine.fail("out of patience");
+      CHECK(rank.trainee.engine.intact(), name_of(way), ": a whole step cannot be saved");
+      return;
+    }
+    CHECK(rank.has_trained(), name_of(way), ": the last sound step was lost");
+    const auto words = way == Way::kPeer
+                           ? std::vector<std::string>{"rank 1 failed: out of patience"}
+                           : std::vector<std::string>{"NCCL 2.99.1", "CUDA driver"};
+    expect_error<TrainingError>(words, [&] {
+      rank.queue_step();
+      rank.wait_in_torch();
+    });
+  });
+}
+
+// Rank 1 drops everything as soon as it has queued its last step.
+void check_leaving(Way way) {
+  run_ranks(2, kLong, [&](const Group& group) {
+    Rank rank(way, group);
+    rank.queue_step();
+    if (group.rank == 1) return;
+    rank.wait_in_torch();
+    CHECK(rank.has_trained(), name_of(way), ": the last step was lost");
+    if (way == Way::kNccl) return;  // which cannot tell, and waits for the timeout
+    expect_error<TrainingError>({"rank 1 has exited or closed its model"}, [&] {
+      rank.queue_step();
+      rank.wait_in_torch();
+    });
+  });
+}
+
+// One rank's trouble makes all fall back, and leaves their devices fit for NCCL.
+void check_fall_back(std::atomic<int>& fault, const std::string& words) {
+  fault = gpu_of(1);
+  run_ranks(3, kLong, [&](const Group& group) {
+    const auto plan = trainee_plan(group.size);
+    const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
+    expect_error<UnavailableError>({words}, [&] { connect(Way::kPeer, device, *plan, group); });
+    Trainee trainee(plan, device, connect(Way::kNccl, device, *plan, group), group.rank);
+    trainee.backward(0);
+    device->finish();
+  });
+  fault = -1;
+}
+
+void check_refusals() {
+  expect_error<TrainingError>({"cudaSetDevice", "CUDA driver", "CUDA runtime", "NCCL 2.99.1"},
+                              [] { cuda::make_device(99, Group{}); });
+  const std::shared_ptr<Device> device = cuda::make_device(gpu_of(0), Group{});
+  expect_error<TrainingError>({"cudaMalloc of 1099511627776 bytes", "empty_cache"},
+                              [&] { device->allocate(int64_t{1} << 40); });
+  const CallerStream stream(gpu_of(0), false);
+  emulation::settings.capturing = reinterpret_cast<cudaStream_t>(stream.handle());
+  expect_error<InputError>({"CUDA graph capture"}, [&] { device->follow(stream.handle()); });
+  emulation::settings.capturing = nullptr;
+}
+
+// Weights stay good after their engine, and the stand-in objects if any are freed while mapped.
+void check_weights_outlive_engine() {
+  run_ranks(2, kLong, [](const Group& group) {
+    auto rank = std::make_unique<Rank>(Way::kPeer, group);
+    rank->queue_step();
+    rank->wait_in_torch();
+    const Buffer weight = rank->trainee.weights[0];
+    const std::string trained = rank->stream.read(weight);
+    if (group.rank == 0) rank.reset();
+    meet(group);
+    rank.reset();
+    CHECK(CallerStream(gpu_of(group.rank), true).read(weight) == trained, "the weight was lost");
+  });
+}
+
+void check_destructors_never_hang() {
+  std::shared_ptr<Device> device = cuda::make_device(gpu_of(0), Group{});
+  Buffer buffer = device->allocate(4);
+  std::promise<void> destroyed;
+  {
+    const cuda::OnGpu on(gpu_of(0));
+    emulation::enqueue(cuda::CudaDevice::from(device)->queue().stream,
+                       [signal = destroyed.get_future().share()] { signal.wait(); });
+  }
+  device->zero(buffer.at(0), buffer.bytes);
+  const int live = emulation::live_objects;
+  if (const pid_t child = fork()) {
+    int status = -1;
+    waitpid(child, &status, 0);
+    CHECK(status == 0, "a forked child ended with ", status);
+  } else {
+    buffer = {};
+    device.reset();
+    _exit(emulation::live_objects != live);
+  }
+  buffer = {};
+  device.reset();
+  CHECK(emulation::live_objects == live, "memory was freed under a queued kernel");
+  destroyed.set_value();
+}
+
+}  // namespace
+
+void test_failures() {
+  for (const Way way : ways()) {
+    check_disagreement(way);
+    check_different_calls(way);
+    check_stall(way);
+    check_failure(way);
+  }
+  check_fall_back(emulation::settings.gpu_refusing_ipc, "rank 1 cannot share GPU memory: cudaIpc");
+  check_fall_back(emulation::settings.gpu_with_dead_ipc, "did not read back");
+  check_refusals();
+}
+
+void test_lifetimes() {
+  check_destructors_never_hang();  // first: it counts everything that is alive
+  check_weights_outlive_engine();
+  for (const Way way : ways()) check_leaving(way);
+}
+
+}  // namespace fastdp::test

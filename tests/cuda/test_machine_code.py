@@ -1,0 +1,89 @@
+"""What the emulation cannot see, read from the machine code of every architecture in the build."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fastdp import _C
+from tests.cuda.toolkit import needs_cuda_build, program
+
+pytestmark = needs_cuda_build
+
+FORMULAS, PRECISIONS = 7, 5
+
+
+def dump(option):
+    environment = os.environ | {"NVDISASM_PATH": str(Path(program("nvdisasm")).parent)}
+    command = [program("cuobjdump"), option, _C.__file__]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """Returns the opcodes of each kernel that has the given name."""
+    found = []
+    for listing in dump("--dump-sass").split("Function : ")[1:]:
+        opcodes = re.findall(r"^\s+/\*\w+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]+)", listing, re.MULTILINE)
+        found.append((listing.split()[0], opcodes))
+
+    def named(name):
+        matches = [opcodes for symbol, opcodes in found if re.search(rf"\d{name}_kernel", symbol)]
+        assert matches, f"no kernel is called {name}"
+        return matches
+
+    return named
+
+
+def count(opcodes, pattern):
+    return sum(1 for opcode in opcodes if re.match(pattern, opcode))
+
+
+def test_every_rule_is_built_for_every_architecture(kernels):
+    architectures = re.findall(r"sm_\w+", _C.cuda_build())
+    assert len(kernels("update")) == FORMULAS * PRECISIONS * len(architectures)
+
+
+def test_the_update_moves_128_bits_at_a_time(kernels):
+    for opcodes in kernels("update"):
+        stores = count(opcodes, r"STG\.E\.128")
+        assert stores >= 2  # our weight and a replica's
+        # Each array is loaded and stored. Besides, there are two loops of sources, one of replicas.
+        assert count(opcodes, r"LDG\.E\.128") == stores + 1
+
+
+@pytest.mark.parametrize("name", ["sum", "copy", "square", "checksum"])
+def test_the_other_kernels_do_too(kernels, name):
+    for opcodes in kernels(name):
+        assert count(opcodes, r"LDG\.E\.128")
+        assert count(opcodes, r"STG\.E\.128") or name in ("square", "checksum")
+
+
+def test_counters_are_released_and_acquired_at_system_scope(kernels):
+    for opcodes in kernels("update") + kernels("signal"):
+        assert count(opcodes, r"STG?\.E\.64\.STRONG\.SYS")
+        assert count(opcodes, r"MEMBAR\.\w+\.SYS")
+        assert not count(opcodes, r"STG?\.E\.64\.STRONG\.GPU|MEMBAR\.\w+\.GPU")
+    for opcodes in kernels("update") + kernels("await"):
+        assert count(opcodes, r"LDG?\.E\.64\.STRONG\.SYS")
+        assert count(opcodes, r"CCTL\.IVALL")  # an acquire drops what the cache holds
+        assert not count(opcodes, r"LDG?\.E\.64\.STRONG\.GPU")
+
+
+def test_nothing_is_read_through_the_constant_cache(kernels):
+    assert not any(count(opcodes, r"LDG\..*CONSTANT") for opcodes in kernels(r"\w+"))
+
+
+def test_there_are_no_float_atomics(kernels):
+    assert not any(count(opcodes, r"(ATOM|RED).*\.B?F\d\d") for opcodes in kernels(r"\w+"))
+
+
+def test_multiply_and_add_are_not_fused(kernels):
+    assert not any(count(opcodes, "FFMA") for opcodes in kernels("sum"))
+
+
+def test_no_kernel_uses_local_memory(kernels):
+    assert not any(count(opcodes, "LDL|STL") for opcodes in kernels(r"\w+"))
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", dump("--dump-resource-usage"))) == {"0"}

@@ -1,0 +1,191 @@
+// Whole training runs through the CUDA device and its transports.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstring>
+
+#include "cpu/cpu_device.h"
+#include "cuda/tests.h"
+#include "cuda/trainee.h"
+#include "native/scenario.h"
+
+#ifdef FASTDP_EMULATED
+#include "cuda/emulation/emulation.h"
+#endif
+
+namespace fastdp::test {
+namespace {
+
+constexpr Overlap kOverlaps[] = {Overlap::kNone, Overlap::kReduce, Overlap::kUpdate};
+constexpr Seconds kTimeout{20};
+constexpr int kSteps = 4;
+
+// The mean over ranks [first, last) of small whole numbers: exact in any dtype for 1, 2 or 4 ranks.
+std::string gradient(const ParameterSpec& spec, int step, int first, int last) {
+  std::string bytes;
+  const auto append = [&](auto x) { bytes.append(reinterpret_cast<char*>(&x), sizeof x); };
+  for (int64_t i = 0; i < spec.count; ++i) {
+    float mean = 0;
+    for (int rank = first; rank < last; ++rank) {
+      mean += ((i * 7 + rank * 13 + step * 5) % 17 - 8.0f) / (last - first);
+    }
+    if (spec.dtype == DType::kFloat32) append(mean);
+    if (spec.dtype == DType::kFloat16) append(__float2half(mean));
+    if (spec.dtype == DType::kBFloat16) append(__float2bfloat16(mean));
+  }
+  return bytes;
+}
+
+// Every weight, before each step and after the last, from one CPU rank that is given the averages.
+std::vector<std::string> weights_on_cpu(int ranks) {
+  Trainee cpu(trainee_plan(1), std::make_shared<cpu::CpuDevice>(), nullptr, 0);
+  std::vector<std::string> history;
+  for (int step = 0; step <= kSteps; ++step) {
+    for (int index = 0; index < cpu.plan->size(); ++index) {
+      history.emplace_back(cpu.weights[index].at(0), cpu.weights[index].bytes);
+      const std::string mean = gradient(cpu.plan->parameters[index], step, 0, ranks);
+      mean.copy(cpu.gradients[index].at(0), mean.size());
+    }
+    cpu.engine.step(cpu.adam(), 0);
+  }
+  return history;
+}
+
+// The host queues every step without waiting. Meanwhile its streams write each gradient at the last
+// moment, overwrite it as soon as they may, and read the weights on both sides of the update.
+void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<std::string>& want) {
+  const int gpu = gpu_of(group.rank);
+  const auto plan = trainee_plan(group.size);
+  const std::shared_ptr<Device> device = cuda::make_device(gpu, group);
+  Trainee trainee(plan, device, group.size > 1 ? connect(way, device, *plan, group) : nullptr,
+                  group.rank);
+  // Backward ran parameter 0 on a stream of its own. Only the sharded do: a replicated gradient is
+  // read again by step(), and torch would first join the two streams.
+  const CallerStream main(gpu, kEmulated), branch(gpu, false);
+  const auto stream_of = [&](int index) -> const CallerStream& {
+    return index == 0 && group.size > 1 ? branch : main;
+  };
+  const int count = plan->size();
+  std::vector<Buffer> inputs, before, after;
+  for (int i = 0; i < kSteps * count; ++i) {
+    const auto bytes = gradient(plan->parameters[i % count], i / count, group.rank, group.rank + 1);
+    for (auto* list : {&inputs, &before, &after}) list->push_back(device->allocate(bytes.size()));
+    main.copy(inputs[i].at(0), bytes.data(), bytes.size());
+    main.wait();
+  }
+  const auto record = [&](const std::vector<Buffer>& into, int step) {
+    for (int index = 0; index < count; ++index) {
+      const Buffer& weight = trainee.weights[index];
+      main.copy(into[step * count + index].at(0), weight.at(0), weight.bytes);
+    }
+  };
+  meet(group);
+
+#ifdef FASTDP_EMULATED
+  emulation::blocking_calls = 0;
+#endif
+  const bool early = overlap == Overlap::kUpdate;
+  for (int step = 0; step < kSteps; ++step) {
+    if (early) record(before, step);
+    trainee.engine.begin_backward(overlap, {}, early ? trainee.adam() : Step{});
+    for (int index = count - 1; index >= 0; --index) {
+      const Buffer& lent = trainee.gradients[index];
+      stream_of(index).copy(lent.at(0), inputs[step * count + index].at(0), lent.bytes);
+      trainee.engine.offer(index, Offer::kGradient, lent.at(0), stream_of(index).handle());
+    }
+    trainee.engine.finish_backward(main.handle());
+    if (&stream_of(0) == &branch) branch.poison(trainee.gradients[0]);
+    if (!early) {
+      record(before, step);
+      trainee.engine.step(trainee.adam(), main.handle());
+    }
+    for (int index = 1; index < count; ++index) main.poison(trainee.gradients[index]);
+    record(after, step);
+  }
+#ifdef FASTDP_EMULATED
+  CHECK(emulation::blocking_calls == 0, "a step waited for the GPU, allocated or freed");
+  int current = -1;
+  cudaGetDevice(&current);
+  CHECK(current == 0, "the current GPU was left at ", current);
+#endif
+
+  meet(group);
+  for (int i = 0; i < kSteps * count; ++i) {
+    CHECK(main.read(before[i]) == want[i] && main.read(after[i]) == want[i + count], name_of(way),
+          ", overlap ", int(overlap), ", rank ", group.rank, " of ", group.size, ": parameter ",
+          i % count, " is wrong in step ", i / count);
+  }
+  trainee.engine.check();
+  meet(group);
+}
+
+// With more pieces than one launch can take, only the first opens and only the last closes.
+void check_launches(const Group& group, int parameters, [[maybe_unused]] int expected) {
+  const std::vector<ParameterSpec> specs(parameters, {"p", 1, DType::kFloat32, Role::kSharded, 0});
+  const Plan plan(specs, group.size, 1 << 30, true);
+  const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
+  const std::shared_ptr<Transport> transport = connect(Way::kPeer, device, plan, group);
+  const Buffer one = device->allocate(parameters * sizeof(float));
+  const std::vector<float> ones(parameters, 1);
+  device->upload(one.at(0), ones.data(), one.bytes);
+  const Work work{plan, transport.get(), group.rank, one.as<float>()};
+  std::vector<SumTask> packs;
+  std::vector<UpdateBatch> batches;
+  float step = 1;
+  for (int index = 0; index < parameters; ++index) {
+    work.pack(index, one.at(0), false, packs);
+    char* weight = transport->weights().at(plan.placements[index].offset * sizeof(float));
+    work.update({index, 0, nullptr, &step, nullptr, {}}, {Rule::kSgd, 2}, weight, batches);
+  }
+  meet(group);
+  device->sum(DType::kFloat32, packs);
+  transport->scatter(plan.buckets[0]);
+  transport->complete(plan.buckets[0]);
+#ifdef FASTDP_EMULATED
+  emulation::launches = 0;
+#endif
+  transport->update(batches, {&plan.buckets[0]});
+#ifdef FASTDP_EMULATED
+  CHECK(emulation::launches == expected, "the update took ", emulation::launches, " launches");
+#endif
+  std::vector<float> weights(plan.weight_bytes / sizeof(float));
+  device->download(weights.data(), transport->weights().at(0), plan.weight_bytes);
+  for (const Placement& placement : plan.placements) {
+    CHECK(weights[placement.offset] == -2, "a weight is ", weights[placement.offset]);
+  }
+  meet(group);
+}
+
+}  // namespace
+
+void test_training() {
+  for (const Way way : ways()) {
+    for (const int ranks : {2, 3}) {
+      for (const Overlap overlap : kOverlaps) {
+        run_ranks(ranks, kTimeout, [&](const Group& group) {
+          const auto plan = scenario_plan(ranks);
+          const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
+          Scenario scenario(plan, device, connect(way, device, *plan, group), group.rank);
+          meet(group);
+          scenario.run(overlap);
+          meet(group);
+        });
+      }
+    }
+  }
+  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 400, 1); });
+  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 1200, 3); });
+}
+
+void test_stream_order() {
+  for (const int ranks : {1, 2, 4}) {
+    const std::vector<std::string> want = weights_on_cpu(ranks);
+    for (const Way way : ranks > 1 ? ways() : std::vector{Way::kNccl}) {
+      for (const Overlap overlap : kOverlaps) {
+        run_ranks(ranks, kTimeout, [&](const Group& g) { run_ahead(way, overlap, g, want); });
+      }
+    }
+  }
+}
+
+}  // namespace fastdp::test

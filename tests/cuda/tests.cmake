@@ -1,0 +1,53 @@
+# The CUDA tests. One set of sources makes three programs: two in which csrc/cuda runs on stand-ins
+# under a sanitizer, and one for a real GPU.
+
+if(NOT FASTDP_HAS_CUDA)
+  add_test(NAME cuda COMMAND ${CMAKE_COMMAND} -E echo "skipped: no CUDA toolkit was found")
+  set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+  return()
+endif()
+
+set(cuda_test_sources tests/cuda/main.cpp tests/cuda/test_kernels.cpp tests/cuda/test_training.cpp)
+set(cuda_test_parts kernels training stream_order)
+
+# Built on request, which benchmarks/gpu_check.sh makes: it is of no use without a GPU.
+add_executable(cuda_on_gpu EXCLUDE_FROM_ALL ${cuda_test_sources})
+target_include_directories(cuda_on_gpu PRIVATE tests)
+target_link_libraries(cuda_on_gpu PRIVATE fastdp_cuda)
+
+# A file has one language, so each kernel file gets a C++ twin that includes it.
+set(shimmed_kernels)
+foreach(source IN LISTS cuda_kernel_sources)
+  cmake_path(GET source STEM name)
+  file(CONFIGURE OUTPUT shimmed/${name}.cpp
+    CONTENT "#include \"cuda/emulation/shim.h\"\n#include \"cuda/${name}.cu\"\n")
+  list(APPEND shimmed_kernels ${CMAKE_CURRENT_BINARY_DIR}/shimmed/${name}.cpp)
+endforeach()
+set_source_files_properties(tests/cuda/emulation/blocks.cpp PROPERTIES
+  COMPILE_OPTIONS -fno-sanitize=thread SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(tests/cuda/emulation/runtime.cpp tests/cuda/emulation/nccl.cpp
+  ${shimmed_kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+foreach(sanitizer thread address)
+  set(program cuda_emulated_${sanitizer})
+  add_executable(${program} ${shimmed_kernels} ${cuda_host_sources} ${cuda_test_sources}
+    tests/cuda/test_failures.cpp tests/cuda/emulation/blocks.cpp tests/cuda/emulation/nccl.cpp
+    tests/cuda/emulation/runtime.cpp)
+  target_link_libraries(${program} PRIVATE fastdp_engine_${sanitizer} ${CMAKE_DL_LIBS})
+  target_include_directories(${program} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_definitions(${program} PRIVATE FASTDP_EMULATED ${cuda_definitions})
+  target_compile_options(${program} PRIVATE -Og -fno-strict-aliasing -Wno-unknown-pragmas)
+  # Exported, because NCCL's functions are looked up by name.
+  set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD ON
+    UNITY_BUILD_BATCH_SIZE 16)
+  foreach(part ${cuda_test_parts} failures lifetimes)
+    add_test(NAME ${program}_${part} COMMAND ${program} ${part})
+    set_tests_properties(${program}_${part} PROPERTIES TIMEOUT 300
+      ENVIRONMENT TSAN_OPTIONS=halt_on_error=1)
+  endforeach()
+endforeach()
+
+target_compile_definitions(cuda_emulated_thread PRIVATE FASTDP_THREAD_SANITIZER)
+# A GPU faults on a vector access that is not aligned.
+target_compile_options(cuda_emulated_address PRIVATE -fsanitize=alignment -fno-sanitize-recover=all)
+target_link_options(cuda_emulated_address PRIVATE -fsanitize=alignment)
