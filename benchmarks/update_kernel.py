@@ -1,0 +1,205 @@
+"""Times one AdamW step on one GPU: fastdp, torch's fused kernel, and unfused CuPy.
+
+    python -m benchmarks.update_kernel [--json FILE]
+
+"device" is the time that the GPU spends, with the host's share hidden behind earlier work. "wall"
+is a step among many in a row, so it is the slower of the host and the GPU. Bandwidth counts each
+byte that the update must read or write, and is set against a large copy on the same card.
+`--rehearse` runs this script on a CPU, with NumPy and small shapes; those figures mean nothing.
+"""
+
+import argparse
+import importlib.util
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fastdp
+
+Shape = tuple[int, ...]
+Step = Callable[[], object]
+
+TARGET_SHARE_OF_COPY = 0.9
+BYTES_PER_PARAMETER = 28  # reads weight, gradient and two moments; writes all but the gradient
+LR, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.01
+
+
+def resnet50() -> list[Shape]:
+    def convolution(outputs: int, inputs: int, size: int) -> list[Shape]:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]  # with its batch norm
+
+    shapes, inputs = convolution(64, 3, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += convolution(width, inputs, 1) + convolution(width, width, 3)
+            shapes += convolution(4 * width, width, 1)
+            if block == 0:
+                shapes += convolution(4 * width, inputs, 1)
+            inputs = 4 * width
+    return [*shapes, (1000, inputs), (1000,)]
+
+
+def gpt2() -> list[Shape]:
+    width = 768
+    norm: list[Shape] = [(width,), (width,)]
+    layer = norm + norm
+    for inputs, outputs in ((1, 3), (1, 1), (1, 4), (4, 1)):
+        layer += [(inputs * width, outputs * width), (outputs * width,)]
+    return [(50257, width), (1024, width), *layer * 12, *norm]
+
+
+def parameters(shapes: list[Shape], device: str) -> nn.ParameterList:
+    torch.manual_seed(0)
+    model = nn.ParameterList([torch.randn(shape, device=device) for shape in shapes])
+    for parameter in model:
+        parameter.grad = torch.randn_like(parameter)
+    return model
+
+
+def adamw(model: nn.Module, **options: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), LR, (BETA1, BETA2), EPS, DECAY, **options)
+
+
+def with_fastdp(model: nn.ParameterList) -> Step:
+    optimizer = adamw(model)
+    fastdp.fuse(model, optimizer)
+    return optimizer.step
+
+
+def with_torch(model: nn.ParameterList) -> Step:
+    return adamw(model, fused=True).step
+
+
+def with_cupy(model: nn.ParameterList) -> Step:
+    """A kernel per operation and parameter, on the same memory through DLPack."""
+    arrays = importlib.import_module("cupy" if model[0].is_cuda else "numpy")
+    rows = []
+    for parameter in model:
+        weight = arrays.from_dlpack(parameter.detach())
+        moments = arrays.zeros_like(weight), arrays.zeros_like(weight)
+        rows.append((weight, arrays.from_dlpack(parameter.grad), *moments))
+    steps = 0
+
+    def step() -> None:
+        nonlocal steps
+        steps += 1
+        rate, correction = LR / (1 - BETA1**steps), math.sqrt(1 - BETA2**steps)
+        for weight, gradient, first, second in rows:
+            first += (1 - BETA1) * (gradient - first)
+            second *= BETA2
+            second += (1 - BETA2) * gradient * gradient
+            weight *= 1 - LR * DECAY
+            weight -= rate * first / (arrays.sqrt(second) / correction + EPS)
+
+    return step
+
+
+def wall_ms(step: Step, device: str, repeats: int) -> float:
+    getattr(torch, device).synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    getattr(torch, device).synchronize()
+    return (time.perf_counter() - start) * 1e3 / repeats
+
+
+def device_ms(step: Step, device: str) -> float:
+    if device == "cpu":
+        return wall_ms(step, device, 1)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(20_000_000)  # about 10 ms, in which the host queues the step
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
+def copy_gb_per_s(device: str, count: int, repeats: int) -> float:
+    source = torch.randn(count, device=device)
+    target = source.clone()
+    times = [device_ms(lambda: target.copy_(source), device) for _ in range(repeats)]
+    return 2 * source.nbytes / statistics.median(times) / 1e6
+
+
+def measure(shapes: list[Shape], device: str, repeats: int, copy_rate: float) -> dict[str, Any]:
+    makers = {"fastdp": with_fastdp, "torch fused": with_torch}
+    if device == "cpu" or importlib.util.find_spec("cupy"):
+        makers["cupy unfused"] = with_cupy
+    models = {name: parameters(shapes, device) for name in makers}
+    steps = {name: make(models[name]) for name, make in makers.items()}
+    for step in steps.values():
+        wall_ms(step, device, 3)
+    # A fast wrong answer is worth nothing.
+    want: list[Tensor] = list(models["torch fused"])
+    for model in models.values():
+        torch.testing.assert_close(list(model), want, rtol=0, atol=1e-5)
+
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats):  # interleaved, so that a change of clock speed hits all alike
+        for name, step in steps.items():
+            times[name].append(device_ms(step, device))
+    median = {name: statistics.median(samples) for name, samples in times.items()}
+    count = sum(map(math.prod, shapes))
+    rate = BYTES_PER_PARAMETER * count / median["fastdp"] / 1e6
+    return {
+        "tensors": len(shapes),
+        "parameters": count,
+        "device_ms": median,
+        "device_ms_range": {name: [min(samples), max(samples)] for name, samples in times.items()},
+        "wall_ms": {name: wall_ms(step, device, repeats) for name, step in steps.items()},
+        "gb_per_s": rate,
+        "share_of_copy": rate / copy_rate,
+        "meets_targets": rate >= TARGET_SHARE_OF_COPY * copy_rate
+        and median["fastdp"] < median["torch fused"],
+    }
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [
+        f"AdamW, fp32, on {report['hardware']}; a copy moves {report['copy_gb_per_s']:.0f} GB/s"
+    ]
+    for model, result in report["models"].items():
+        verdict = "met" if result["meets_targets"] else "MISSED"
+        lines.append(f"{model}: {result['share_of_copy']:.0%} of the copy; targets {verdict}")
+        for name, on_device in result["device_ms"].items():
+            wall = result["wall_ms"][name]
+            lines.append(f"  {name:13} device {on_device:8.3f} ms   wall {wall:8.3f} ms")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--rehearse", action="store_true", help="run on a CPU, to test the script")
+    arguments = parser.parse_args()
+    models = {"resnet50": resnet50(), "gpt2": gpt2()}
+    if arguments.rehearse:
+        device, hardware, repeats, copied = "cpu", "a CPU (a rehearsal: not a result)", 2, 1 << 20
+        models = {name: [tuple(min(n, 32) for n in s) for s in models[name]] for name in models}
+    elif torch.cuda.is_available():
+        device, hardware, repeats, copied = "cuda", torch.cuda.get_device_name(), 30, 1 << 28
+    else:
+        parser.error("there is no GPU. Pass --rehearse to test the script on a CPU.")
+    copy_rate = copy_gb_per_s(device, copied, repeats)
+    report = {
+        "hardware": hardware,
+        "torch": torch.__version__,
+        "build": fastdp._C.cuda_build(),
+        "copy_gb_per_s": copy_rate,
+        "models": {name: measure(s, device, repeats, copy_rate) for name, s in models.items()},
+    }
+    print(table(report))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()
