@@ -21,9 +21,11 @@ _DEADLINE = 240
 _GRACE = 3  # for the other ranks to report, once one has failed
 
 
-def _main(fn, rank, world_size, args, device, folder, pipe):
+def _main(fn, rank, world_size, args, device, enter, folder, pipe):
     try:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        if enter:
+            enter(rank)
         torch.set_num_threads(1)
         if device == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -42,14 +44,17 @@ def _main(fn, rank, world_size, args, device, folder, pipe):
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
 
 
-def run(fn, world_size, *args, device="cpu", may_die=()):
-    """Returns each rank's `fn(rank, world_size, *args)`, or None for one that may die and did."""
+def run(fn, world_size, *args, device="cpu", may_die=(), enter=None):
+    """Returns each rank's `fn(rank, world_size, *args)`, or None for one that may die and did.
+
+    `enter(rank)` runs first, before the process group starts.
+    """
     outcomes, pipes, processes = {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(world_size):
                 reader, writer = _CONTEXT.Pipe(duplex=False)
-                arguments = fn, rank, world_size, args, device, folder, writer
+                arguments = fn, rank, world_size, args, device, enter, folder, writer
                 processes.append(_CONTEXT.Process(target=_main, args=arguments))
                 processes[-1].start()
                 writer.close()
