@@ -66,6 +66,8 @@ void bind_transports(py::module_& module) {
   py::class_<cpu::CpuDevice, Device, std::shared_ptr<cpu::CpuDevice>>(module, "CpuDevice")
       .def(py::init<>())
       .def("set_threads", &cpu::CpuDevice::set_threads, "threads"_a)
+      .def("run_stopwatch", [](cpu::CpuDevice& self, bool on) { self.stopwatch.running = on; })
+      .def("read_stopwatch", [](const cpu::CpuDevice& self) { return self.stopwatch.seconds; })
       .def_property_readonly("kernels", &cpu::CpuDevice::kernels_name);
 
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")

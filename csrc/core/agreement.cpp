@@ -142,6 +142,7 @@ Agreement::Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport
       })) {}
 
 void Agreement::on(const Header& header) {
+  const Stopwatch::Lap lap(device_.stopwatch, Stopwatch::kWaiting);
   std::array<uint64_t, kHeaderWords> words{static_cast<uint64_t>(header.operation), plan_digest_,
                                            header.subject, header.gradients.value,
                                            header.steps.value};

@@ -64,6 +64,7 @@ class CollectiveTransport final : public Transport {
   void update(const std::vector<UpdateBatch>& batches,
               const std::vector<const Bucket*>& buckets) override {
     for (const UpdateBatch& batch : batches) device_->update(batch);
+    const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kCommunication);
     for (const Bucket* bucket : buckets) {
       communicator_->all_gather(weights_.slice(bucket->weight_offset, bucket->bytes()));
     }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/stopwatch.h"
 #include "core/tasks.h"
 
 namespace fastdp {
@@ -82,6 +83,9 @@ class Device {
   // Fails with a TrainingError unless all reports start with the same `words` words. A GPU says so
   // at a later check, and until then its updates do nothing.
   virtual void compare(const Board& board, int64_t words, const Explain& explain) = 0;
+
+  // Here because the engine and its transport both charge it, and it outlasts a change of plan.
+  Stopwatch stopwatch;
 };
 
 }  // namespace fastdp

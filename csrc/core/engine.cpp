@@ -41,6 +41,8 @@ auto Engine::guarded(bool in_round, Body body) {
                                  : "gradients are still being averaged. Let backward() finish "
                                    "first, or pass shard=False to read .grad inside it.");
   }
+  const Stopwatch::Lap lap(device_->stopwatch,
+                           transport_ ? Stopwatch::kCommunication : Stopwatch::kUpdate);
   try {
     device_->check();
     return body();
@@ -264,6 +266,7 @@ void Engine::agree_on_step(const Step& step) {
 }
 
 void Engine::apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates) {
+  const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kUpdate);
   updating_ = true;
   std::vector<UpdateBatch> batches;
   std::vector<const Bucket*> sharded;

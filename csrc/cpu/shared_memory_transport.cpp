@@ -41,6 +41,7 @@ void SharedMemoryTransport::signal(Counter counter, uint64_t value) {
 }
 
 void SharedMemoryTransport::await(Counter counter, uint64_t value) {
+  const Stopwatch::Lap lap(cpu_->stopwatch, Stopwatch::kWaiting);
   const auto is_behind = [&](int rank) {
     return control(rank).counters[static_cast<int>(counter)].load(std::memory_order_acquire) <
            value;

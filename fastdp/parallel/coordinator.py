@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,15 @@ def is_fused(parameters: Iterable[Tensor]) -> bool:
     return any(id(parameter) in taken for parameter in parameters)
 
 
+class Observer(Protocol):
+    """Hears of each forward pass that records gradients."""
+
+    def before_forward(self) -> None: ...
+    def after_forward(self, output: Any) -> None: ...
+
+
 class Coordinator:
+    observer: Observer | None = None
     layout: Layout
     rounds: Rounds
 
@@ -174,9 +182,14 @@ class Coordinator:
 
     def before_forward(self) -> None:
         if not in_backward():
+            if self.observer:
+                self.observer.before_forward()
             self._refresh()
 
     def after_forward(self, output: Any, synchronise: bool) -> None:
+        # First, so that its hooks on the output, and the callbacks they queue, run before ours.
+        if self.observer and not in_backward():
+            self.observer.after_forward(output)
         self._hooks.after_forward(output, synchronise)
 
     @property
