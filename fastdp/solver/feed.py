@@ -109,7 +109,9 @@ class Feed:
     def _replay(self) -> Iterator[Any]:
         start = self._start or {"fingerprint": None}
         # A loader that counts its own epochs is right once it has been opened as often as before.
-        for _ in range(self._epoch + 1):
+        # One that is told the epoch may still differ at first, as persistent workers start.
+        is_told = any(hasattr(part, "set_epoch") for part in self._parts())
+        for _ in range(1 + (min(self._epoch, 1) if is_told else self._epoch)):
             if "random" in start:
                 randomness.restore(start["random"], self._device)
                 for generator, state in zip(self._generators(), start["generators"], strict=False):

@@ -27,7 +27,10 @@ Then put net: "net.py" in the solver file, or pass --net net.py."""
 
 
 def find(config: SolverConfig) -> Path:
-    """Looks from the working directory, as Caffe does, and then from the solver file's folder."""
+    """Looks beside the solver file, and only then, as Caffe does, in the working directory.
+
+    The other order would train whichever net.py happens to lie where the command is run.
+    """
     source = files.shown(config._path) if config._path else "The solver"
     if config.net_param is not None or config.train_net_param is not None:
         raise InputError(
@@ -42,7 +45,7 @@ def find(config: SolverConfig) -> Path:
             f"models, and cannot read a Caffe net file. {_ADVICE}"
         )
     given = Path(name).expanduser()
-    candidates = dict.fromkeys([given, Path(config._path or "").parent / given])
+    candidates = dict.fromkeys([Path(config._path or "").parent / given, given])
     for candidate in candidates:
         if candidate.is_file():
             return candidate

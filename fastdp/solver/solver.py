@@ -69,7 +69,9 @@ class Solver:
         self._run_dir = None if run_dir is None else Path(run_dir)
         self._log = Log(rank == 0)
         self._prefix = snapshot.prefix(config, self._run_dir)
+        # A snapshot counts as good once its weights have given a finite loss.
         self._latest_snapshot: Path | None = None
+        self._good_snapshot: Path | None = None
         self._callbacks: dict[str, list[Callable[[], object]]] = {name: [] for name in _CALLBACKS}
         self._requests = Requests()
         self._losses: deque[float] = deque(maxlen=config.average_loss)
@@ -230,11 +232,12 @@ class Solver:
     def _require_finite(self, losses: list[float]) -> None:
         bad = [f"{loss} on rank {r}" for r, loss in enumerate(losses) if not math.isfinite(loss)]
         if not bad:
+            self._good_snapshot = self._latest_snapshot
             return
-        latest = self._latest_snapshot
+        good = self._good_snapshot
         message = (
             f"The loss is no longer finite at iteration {self.iter}: {listed(bad)}. "
-            + (f"The last snapshot is {files.shown(latest)}. " if latest else "")
+            + (f"The last good snapshot is {files.shown(good)}. " if good else "")
             + "Lower base_lr, set clip_gradients, or check the data."
         )
         self._log.record(message, "E")

@@ -64,6 +64,15 @@ def test_resume_does_not_start_afresh_over_damaged_snapshots(capsys):
     assert Path("out/a_iter_20.safetensors").read_bytes() == b"precious"
 
 
+def test_net_beside_the_solver_file_comes_before_one_in_the_working_directory():
+    Path("model").mkdir()
+    Path("model/my_net.py").write_text("from tests.solver.nets import golden as net")
+    Path("my_net.py").write_text("raise SystemExit('the wrong net')")
+    Path("solver.prototxt").rename("model/solver.prototxt")
+    assert cli.main(["train", "model/solver.prototxt", "--set", "net=my_net.py"]) == 0
+    assert_reached_caffes_weights()
+
+
 def test_caffes_files_and_another_net():
     stem = nets.DATA / "caffe_snapshots" / f"{CASE}_iter_13"
     options = "--set", "net=lenet.prototxt", "--net", NET

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import fastdp
 from fastdp import FastdpError, Net, Solver, SolverConfig
+from fastdp.solver import signals
 from fastdp.solver.layers import Layers
 from tests.ranks import run
 from tests.solver import nets
@@ -207,6 +208,13 @@ def test_loss_that_is_not_finite_stops_every_rank(tmp_path):
     assert sorted(os.listdir(tmp_path))[:-1] == [f"solver_iter_{i}.safetensors" for i in (2, 4)]
 
 
+def test_snapshot_whose_weights_overflow_the_loss_is_not_called_good():
+    solver = Solver(SolverConfig(base_lr=1e30, lr_policy="fixed", snapshot=1), nets.golden())
+    solver.snapshot()
+    with pytest.raises(FastdpError, match=r"iteration 1: inf .* good snapshot is solver_iter_0"):
+        solver.step(2)
+
+
 def test_weights_that_are_not_finite_are_not_saved(tmp_path):
     # The loss is 0, and its gradient infinite.
     net = Net(nn.Linear(1, 1), lambda model, _: (model.bias - model.bias.detach()).sqrt(), [0])
@@ -244,6 +252,18 @@ def test_signal_to_one_rank_is_answered_by_all_at_one_iteration(tmp_path):
         "testing": (4, ["solver_iter_4.safetensors"]),
     }
     assert run(signalled, 2, tmp_path) == [expected] * 2
+
+
+def test_second_sigint_interrupts_unless_it_is_an_echo_of_the_first(monkeypatch):
+    clock = iter([100, 100.1, 105])
+    monkeypatch.setattr(signals, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    requests = signals.Requests()
+    with requests.listening():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        assert requests.stop
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 def signalled_as_a_group(rank, world_size, folder):
