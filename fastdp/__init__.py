@@ -2,12 +2,14 @@
 
 from fastdp.errors import FastdpError
 from fastdp.parallel.launch import spawn
+from fastdp.parallel.options import Averaging
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
 from fastdp.solver.solver import Solver
 
 __all__ = [
+    "Averaging",
     "FastdpError",
     "FusedDataParallel",
     "Net",

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from fastdp import _C
 from fastdp.errors import FastdpError, TrainingError
 from fastdp.parallel import survey, updates
+from fastdp.parallel.averaging import Averager
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.hooks import Hooks, in_backward
 from fastdp.parallel.layout import Layout
@@ -42,6 +43,7 @@ class Observer(Protocol):
 
 class Coordinator:
     observer: Observer | None = None
+    averager: Averager | None = None
     layout: Layout
     rounds: Rounds
 
@@ -67,13 +69,17 @@ class Coordinator:
         self._warned_of_bypass = False
 
         members = self._survey(device, was_trainable=set())
-        self.backend = Backend(ranks, device, options)
+        if options.averaging:
+            self.averager = Averager(module, self.optimizers, device, options, ranks)
+        self.backend = Backend(ranks.alone() if self.averager else ranks, device, options)
         self._plan(members, new=[m.parameter for m in members if m.shared])
         self._broadcast(survey.shared_buffers(module).values())
         for adopted in self.optimizers:
             adopted.install(self)
+        if self.averager:
+            self.averager.install()
         _open.add(self)
-        self.backend.announce()
+        (self.averager or self).backend.announce()
         self._warn_of_limits(members)
 
     def _survey(self, device: torch.device, was_trainable: set[int]) -> list[survey.Member]:
@@ -102,7 +108,7 @@ class Coordinator:
 
     def _attach_hooks(self) -> None:
         # A single rank has nothing to do during backward, unless it is to update there.
-        if self.ranks.size > 1 or self.options.overlap == "update":
+        if self.backend.ranks.size > 1 or self.options.overlap == "update":
             self._hooks.attach(self.layout)
 
     def _warn_of_limits(self, members: list[survey.Member]) -> None:
@@ -214,7 +220,7 @@ class Coordinator:
         self._hooks.round_ended()
         if self._early:
             self._early.round_ended()
-        if self.options.forward_sync_buffers and self.ranks.size > 1:
+        if self.options.forward_sync_buffers and self.backend.ranks.size > 1:
             overwrite_through(self._structure.buffers(), self._broadcast_buffers)
 
     def _broadcast_buffers(self, data: Tensor) -> None:
@@ -238,12 +244,18 @@ class Coordinator:
         updates.run_step(adopted, self.rounds, skip_averaged=done)
         self.steps += 1
 
+    def end_period(self) -> None:
+        """Collective under averaging, and else nothing."""
+        if self.averager:
+            self._refresh()
+            self.averager.average(self.optimizers)
+
     def _average_now(self) -> None:
         self.begin_round()
         self.finish_round()
 
     def _warn_of_bypass(self) -> None:
-        if not self._warned_of_bypass and self.ranks.size > 1:
+        if not self._warned_of_bypass and self.backend.ranks.size > 1:
             self._warned_of_bypass = True
             warnings.warn(
                 "gradients had not been averaged before optimizer.step(), so it did that itself. "
@@ -253,8 +265,10 @@ class Coordinator:
             )
 
     def close(self) -> None:
-        """Collective unless the transport is one-sided or nothing is sharded."""
+        """Collective unless the transport is one-sided or nothing is sharded or averaged."""
         try:
+            if self.averager and any(self.averager.steps):
+                self.end_period()
             self._release()
         except FastdpError as error:
             warnings.warn(f"close() could not recover everything: {error}", stacklevel=3)

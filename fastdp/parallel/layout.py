@@ -12,7 +12,7 @@ from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, empty_as,
 from fastdp.parallel.survey import Member
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     dispatch = type(tensor).__torch_dispatch__
     return tensor.layout == torch.strided and dispatch is Tensor.__torch_dispatch__
 
@@ -36,7 +36,7 @@ class Slot:
         # The weight as planned. Holding it keeps its address from being reused, so a parameter
         # whose address is unchanged has not been converted or moved.
         self.home = member.parameter.data
-        self.reachable = _is_plain(self.home) and is_dense(self.home)  # by the kernels
+        self.reachable = is_plain(self.home) and is_dense(self.home)  # by the kernels
         self.compared = member.shared and self.reachable
         self._form = _form(self.home) if self.reachable else None
 

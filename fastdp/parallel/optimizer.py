@@ -30,7 +30,7 @@ class AdoptedOptimizer:
         self.optimizer = optimizer
         self.rule = rule_for(optimizer)
         self._master_weights = master_weights
-        self._handles: list[Any] = []
+        self.handles: list[Any] = []
         self._replaced: dict[str, Any] = {}
         self._loading: dict[str, Any] = {}
 
@@ -59,22 +59,23 @@ class AdoptedOptimizer:
 
     def install(self, stepper: Stepper) -> None:
         optimizer = self.optimizer
-        self._replace("consolidate_state_dict", self.consolidate_state_dict)
+        self.replace("consolidate_state_dict", self.consolidate_state_dict)
         if self.rule is None:
             hook = functools.partial(self._before_own_step, stepper)
-            self._handles = [optimizer.register_step_pre_hook(hook)]
+            self.handles = [optimizer.register_step_pre_hook(hook)]
             return
-        self._replace("step", self._fused_step(stepper))
+        self.replace("step", self._fused_step(stepper))
         # With this set, GradScaler would leave unscaling and skipping to torch's fused kernel.
-        self._replace("_step_supports_amp_scaling", False)
-        self._handles = [
+        self.replace("_step_supports_amp_scaling", False)
+        self.handles = [
             optimizer.register_state_dict_post_hook(self._after_save, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._before_load),
             optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True),
         ]
 
-    def _replace(self, name: str, value: Any) -> None:
-        self._replaced[name] = vars(self.optimizer).get(name)
+    def replace(self, name: str, value: Any) -> None:
+        """Sets an attribute of the optimizer until `uninstall`."""
+        self._replaced.setdefault(name, vars(self.optimizer).get(name))
         setattr(self.optimizer, name, value)
 
     def _fused_step(self, stepper: Stepper) -> MethodType:
@@ -143,7 +144,7 @@ class AdoptedOptimizer:
     def uninstall(self) -> None:
         """Leaves the optimizer as torch's own `step` needs it."""
         optimizer = self.optimizer
-        for handle in self._handles:
+        for handle in self.handles:
             handle.remove()
         for name, original in self._replaced.items():
             vars(optimizer).pop(name, None)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from datetime import timedelta
+from numbers import Integral
 
 from fastdp.errors import InputError
 
@@ -30,6 +31,26 @@ def timeout_seconds(timeout: float | timedelta | None) -> float:
 
 
 @dataclass(frozen=True)
+class Averaging:
+    """For slow links: each rank takes `every` steps alone, and then the weights are averaged.
+
+    Args:
+        state: What then happens to the optimizer's state: "average" it too, which sends more;
+            "keep" each rank's own; or "reset" it.
+    """
+
+    every: int = 5
+    state: str = "average"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.every, bool) or not isinstance(self.every, Integral) or self.every < 1:
+            raise InputError(f"every is {self.every!r}. Pass a whole number of steps, 1 or more.")
+        object.__setattr__(self, "every", int(self.every))
+        if self.state not in ("average", "keep", "reset"):
+            raise InputError(f"state is {self.state!r}. Pass 'average', 'keep' or 'reset'.")
+
+
+@dataclass(frozen=True)
 class Options:
     """What must be the same on every rank."""
 
@@ -39,6 +60,7 @@ class Options:
     bucket_cap_mb: float | None
     forward_sync_buffers: bool
     master_weights: bool
+    averaging: Averaging | None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -47,3 +69,12 @@ class Options:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Pass one of: {allowed}.")
         if self.bucket_cap_mb is not None:
             _require_positive("bucket_cap_mb", self.bucket_cap_mb, "MiB")
+        if not isinstance(self.averaging, Averaging | None):
+            raise InputError(
+                f"averaging is {self.averaging!r}. Pass fastdp.Averaging(every=K), or None."
+            )
+        if self.averaging and self.shard:
+            raise InputError(
+                "with averaging, every rank updates all of its own weights, so nothing can be "
+                "sharded. Leave shard out."
+            )

@@ -1,5 +1,6 @@
 """The process group, as used for setting up. Steps themselves go through the transport."""
 
+import copy
 import logging
 import os
 from datetime import timedelta
@@ -53,6 +54,12 @@ class Ranks:
         if group and "cpu:" not in dist.get_backend_config(group):
             self._wire = device if device.type == "cuda" else torch.device("cuda")
 
+    def alone(self) -> "Ranks":
+        """This rank as a world of its own."""
+        alone = copy.copy(self)
+        alone.group, alone.rank, alone.size = None, 0, 1
+        return alone
+
     def native(self) -> _C.Group:
         return _C.Group(self.rank, self.size, self.timeout, self.all_gather_bytes, log.warning)
 
@@ -69,7 +76,7 @@ class Ranks:
         lengths = [int(length) for length in self.all_gather(torch.tensor([len(data)]))]
         padded = bytearray(data.ljust(max(*lengths, 1)))
         parts = self.all_gather(torch.frombuffer(padded, dtype=torch.uint8))
-        return [bytes(part[:length].tolist()) for part, length in zip(parts, lengths, strict=True)]
+        return [part[:n].numpy().tobytes() for part, n in zip(parts, lengths, strict=True)]
 
     def broadcast(self, tensor: Tensor) -> None:
         """From the group's rank 0."""

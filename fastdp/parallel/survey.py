@@ -37,6 +37,11 @@ def ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def shared_parameters(module: nn.Module) -> dict[str, Tensor]:
+    ignored = ignored_names(module)
+    return {name: p for name, p in module.named_parameters() if name not in ignored}
+
+
 def shared_buffers(module: nn.Module) -> dict[str, Tensor]:
     ignored = ignored_names(module)
     return {name: buffer for name, buffer in module.named_buffers() if name not in ignored}

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel.coordinator import Coordinator, is_fused
 from fastdp.parallel.hooks import tensors_in
-from fastdp.parallel.options import Options, timeout_seconds
+from fastdp.parallel.options import Averaging, Options, timeout_seconds
 from fastdp.parallel.ranks import Ranks
 
 
@@ -79,6 +79,14 @@ class FusedDataParallel(DistributedDataParallel):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(_refuse_to_train_a_copy)
 
+    def average(self) -> None:
+        """Under `averaging`, ends the period now, so that all ranks have the same weights.
+
+        Call it on every rank before you evaluate or save. Without `averaging` it does nothing.
+        """
+        if self._coordinator:
+            self._coordinator.end_period()
+
     def stats(self) -> dict[str, Any]:
         """What this rank's engine has chosen and done. docs/api.md lists the keys."""
         if self._coordinator is None:
@@ -87,11 +95,12 @@ class FusedDataParallel(DistributedDataParallel):
         return {
             "rank": coordinator.ranks.rank,
             "world_size": coordinator.ranks.size,
-            "transport": coordinator.backend.transport,
+            "transport": (coordinator.averager or coordinator).backend.transport,
             "shard": coordinator.backend.shard,
             "overlap": coordinator.overlap,
             "buckets": len(layout.buckets),
             "steps": coordinator.steps,
+            "averages": coordinator.averager.averages if coordinator.averager else 0,
             "gathers": layout.engine.gathers,
             "sharded_state_bytes": layout.plan.state_bytes,
         }
@@ -202,6 +211,7 @@ def fuse(
     forward_sync_buffers: bool = True,
     master_weights: bool = True,
     timeout: float | timedelta | None = None,
+    averaging: Averaging | None = None,
     device_ids: Sequence[int | torch.device] | None = None,
 ) -> FusedDataParallel:
     """Use in place of `DistributedDataParallel(model)`, on every rank.
@@ -221,10 +231,11 @@ def fuse(
         forward_sync_buffers: Whether rank 0's buffers replace the others' after each backward.
         master_weights: Whether bf16 and fp16 parameters are updated through an fp32 copy.
         timeout: The longest wait for another rank, in seconds. By default 30 minutes.
+        averaging: Average the weights every few steps, and not the gradients at each.
         device_ids: As for DDP: `[gpu]` moves the inputs to the model's GPU.
     """
     options = Options(
-        transport, shard, overlap, bucket_cap_mb, forward_sync_buffers, master_weights
+        transport, shard, overlap, bucket_cap_mb, forward_sync_buffers, master_weights, averaging
     )
     device = _device_of(model, device_ids)
     optimizers = _as_list(optimizer)

@@ -1,0 +1,261 @@
+"""Parameter averaging: each rank steps alone, and every few steps all take the mean.
+
+The engine that trains is that of a single rank. This counts its steps and does all the talking.
+"""
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastdp.errors import InputError, TrainingError
+from fastdp.parallel import averaged_state, survey
+from fastdp.parallel.backend import Backend
+from fastdp.parallel.layout import Slot, is_plain
+from fastdp.parallel.means import Means, Operand, fingerprints
+from fastdp.parallel.memory import empty_as, overwrite_through
+from fastdp.parallel.optimizer import AdoptedOptimizer
+from fastdp.parallel.options import Options
+from fastdp.parallel.ranks import Ranks
+from fastdp.parallel.state import MASTER
+
+_TAKES_SCALER = "_step_supports_amp_scaling"
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others, so that all come to the same list of tensors to send."""
+
+    steps: dict[int, int]  # in this period, for each optimizer whose period ends
+    forms: list[str]
+    prints: list[int | None]  # None for a weight that is being trained, and so sure to differ
+    states: list[averaged_state.Description]
+
+
+class Averager:
+    """Each optimizer has a period of its own, so it does not matter in what order they step."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[AdoptedOptimizer],
+        device: torch.device,
+        options: Options,
+        ranks: Ranks,
+    ) -> None:
+        """Collective."""
+        assert options.averaging is not None
+        self.settings = options.averaging
+        self.backend = Backend(ranks, device, dataclasses.replace(options, shard=False))
+        self.steps = [0] * len(optimizers)  # since each one's last average
+        self.averages = 0
+        self._module = module
+        self._optimizers = optimizers
+        self._ranks = ranks
+        self._means = Means(self.backend)
+        self._stepping: set[int] = set()
+
+    def install(self) -> None:
+        for adopted in self._optimizers:
+            # With this set, a GradScaler calls `step` even after an overflow, and shows itself.
+            adopted.replace(_TAKES_SCALER, True)
+            optimizer = adopted.optimizer
+            adopted.handles += [
+                optimizer.register_step_pre_hook(functools.partial(self._before_step, adopted)),
+                optimizer.register_step_post_hook(functools.partial(self._after_step, adopted)),
+            ]
+
+    @torch._disable_dynamo
+    def _before_step(
+        self, adopted: AdoptedOptimizer, optimizer: Optimizer, _: Any, kwargs: dict[str, Any]
+    ) -> None:
+        if "found_inf" in vars(optimizer) or kwargs.get("grad_scaler") is not None:
+            for name in ("found_inf", "grad_scale"):
+                vars(optimizer).pop(name, None)
+            raise InputError(
+                "averaging cannot be used with a GradScaler, which would skip steps on some ranks "
+                "only. Use bfloat16 and GradScaler(enabled=False), or leave averaging out."
+            )
+        self._means.check()
+        self._stepping.add(adopted.number)
+
+    @torch._disable_dynamo
+    def _after_step(self, adopted: AdoptedOptimizer, *_: Any) -> None:
+        # The hooks run twice if a subclass's `step` calls its parent's.
+        if adopted.number in self._stepping:
+            self._stepping.remove(adopted.number)
+            self.steps[adopted.number] += 1
+            if self.steps[adopted.number] >= self.settings.every:
+                self.average([adopted])
+
+    def restart(self) -> None:
+        """Begins a new period, after every rank has loaded the same weights."""
+        self.steps = [0] * len(self.steps)
+
+    def average(self, due: Sequence[AdoptedOptimizer]) -> None:
+        """Collective: ends the periods of these optimizers."""
+        stepped = [adopted for adopted in due if self.steps[adopted.number]]
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                if self._ranks.size > 1:
+                    self._exchange(due, stepped)
+                if self.settings.state == "reset":
+                    self._reset(stepped)
+        except BaseException as error:
+            # Some tensors may hold means by now, and others not.
+            self._means.fail(str(error) or f"averaging was interrupted by {type(error).__name__}")
+            raise
+        for adopted in due:
+            self.steps[adopted.number] = 0
+        self.averages += 1
+
+    def _shared(self, optimizers: Sequence[AdoptedOptimizer]) -> list[tuple[Any, str, Tensor]]:
+        """(optimizer's state, name, parameter), except for those that stay each rank's own."""
+        names = {id(p): name for name, p in survey.shared_parameters(self._module).items()}
+        return [
+            (adopted.optimizer.state, names[id(p)], p)
+            for adopted in optimizers
+            for group in adopted.optimizer.param_groups
+            for p in group["params"]
+            if id(p) in names
+        ]
+
+    def _tensors(self, due: Sequence[AdoptedOptimizer]) -> dict[str, Tensor]:
+        """All that is shared, but for weights in the middle of another optimizer's period."""
+        tensors = survey.shared_parameters(self._module)
+        others = self._shared([adopted for adopted in self._optimizers if adopted not in due])
+        ours = {name for _, name, _ in self._shared(due)} if others else set()
+        for name in {name for _, name, _ in others} - ours:
+            del tensors[name]
+        if self.backend.options.forward_sync_buffers:
+            tensors |= survey.shared_buffers(self._module)
+        return {name: t for name, t in tensors.items() if is_plain(t) and not t.is_quantized}
+
+    def _exchange(
+        self, due: Sequence[AdoptedOptimizer], stepped: Sequence[AdoptedOptimizer]
+    ) -> None:
+        tensors, updated = self._tensors(due), self._shared(stepped)
+        # Whatever else is the same everywhere is not sent: a mean would round it, or overflow.
+        trained = {name for _, name, p in updated if p.requires_grad}
+        rest = {name: tensor.data for name, tensor in tensors.items() if name not in trained}
+        prints = dict(zip(rest, fingerprints([*rest.values()], self.backend.device), strict=True))
+        stateful = updated if self.settings.state == "average" else []
+        reports = self._compare_notes(
+            _Report(
+                {adopted.number: self.steps[adopted.number] for adopted in due},
+                [_form(name, tensor) for name, tensor in tensors.items()],
+                [prints.get(name) for name in tensors],
+                [averaged_state.describe(state.get(p, {}), name) for state, name, p in stateful],
+            )
+        )
+        columns = zip(tensors.values(), *(report.prints for report in reports), strict=True)
+        differing = [t for t, *seen in columns if None in seen or len(set(seen)) > 1]
+        arrays = []
+        for index, (state, name, p) in enumerate(stateful):
+            descriptions = [report.states[index] for report in reports]
+            if any(descriptions):
+                aligned = averaged_state.align(state[p], p, name, descriptions, self._ranks.rank)
+                arrays += [(array, p, holders) for array, holders in aligned]
+
+        self._average_weights(differing, [(array.data, p) for array, p, _ in arrays], tuple(due))
+        for array, _, holders in arrays:
+            if holders < self._ranks.size:
+                array.mul_(self._ranks.size / holders)
+
+    def _compare_notes(self, ours: _Report) -> list[_Report]:
+        self._means.meet([h for adopted in self._optimizers for h in adopted.hyperparameters()])
+        reports = [pickle.loads(part) for part in self._ranks.all_gather_bytes(pickle.dumps(ours))]
+        first = reports[0]
+        for rank, report in enumerate(reports):
+            if report.steps != first.steps:
+                raise TrainingError(
+                    f"since the last average, rank 0 has taken {_steps(first)} and rank {rank} "
+                    f"{_steps(report)}. Give every rank the same number of batches, and call "
+                    "average() on all of them."
+                )
+            for mine, theirs in zip_longest(first.forms, report.forms, fillvalue="nothing more"):
+                if mine != theirs:
+                    raise TrainingError(
+                        f"rank 0 has {mine} to average where rank {rank} has {theirs}. Change the "
+                        "model alike on every rank, or name that tensor in its "
+                        "_ddp_params_and_buffers_to_ignore."
+                    )
+        return reports
+
+    def _average_weights(
+        self, tensors: list[Tensor], state: list[Operand], purpose: object
+    ) -> None:
+        real = [t for t in tensors if t.is_floating_point() or t.is_complex()]
+        masters = self._masters(real)
+        operands = [(masters.get(id(t), t.data), t) for t in real]
+        with torch.inference_mode():  # which may also write to buffers that were made in that mode
+            self._means.replace(operands + state, purpose)
+            for tensor in real:
+                if id(tensor) in masters:
+                    tensor.data.copy_(masters[id(tensor)])
+        whole = [t for t in tensors if not (t.is_floating_point() or t.is_complex())]
+        overwrite_through(whole, self._ranks.broadcast)
+        self._store_masters(masters)
+        # So that autograd notices an average between a forward pass and its backward pass.
+        torch.autograd.graph.increment_version([t for t in real if t.requires_grad])
+
+    def _with_masters(self) -> list[tuple[AdoptedOptimizer, tuple[str, ...], Slot]]:
+        if not self.backend.options.master_weights:
+            return []
+        return [
+            (adopted, names, slot)
+            for adopted in self._optimizers
+            for names, slots in adopted.groups
+            for slot in slots
+            if slot.averaged and slot.home.dtype != torch.float32
+        ]
+
+    def _masters(self, tensors: list[Tensor]) -> dict[int, Tensor]:
+        """By id, the fp32 values of the weights that the kernel updates through a master."""
+        wanted, masters = set(map(id, tensors)), {}
+        for adopted, _, slot in self._with_masters():
+            weight = slot.parameter.data
+            if id(slot.parameter) not in wanted:
+                continue
+            precise = empty_as(weight, torch.float32).copy_(weight)
+            master = adopted.optimizer.state.get(slot.parameter, {}).get(MASTER)
+            if master is not None:  # as in the kernel, a weight that was edited wins
+                master = master.to(precise)
+                torch.where(master.to(weight.dtype) == weight, master, precise, out=precise)
+            masters[id(slot.parameter)] = precise
+        return masters
+
+    def _store_masters(self, masters: dict[int, Tensor]) -> None:
+        for adopted, names, slot in self._with_masters():
+            if id(slot.parameter) not in masters:
+                continue
+            entry = adopted.optimizer.state[slot.parameter]
+            if getattr(entry.get(MASTER), "dtype", None) == torch.float32:
+                entry[MASTER].copy_(masters[id(slot.parameter)])
+            else:
+                entry[MASTER] = masters[id(slot.parameter)].clone()
+            # torch's Adam takes an entry that is not empty to be complete.
+            if adopted.rule and adopted.rule.saves_step:
+                adopted.state.addresses(slot, names)
+
+    def _reset(self, stepped: Sequence[AdoptedOptimizer]) -> None:
+        masters = self._masters([p for _, _, p in self._shared(stepped)])
+        for state, _, parameter in self._shared(stepped):
+            state.pop(parameter, None)
+        self._store_masters(masters)
+
+
+def _form(name: str, tensor: Tensor) -> str:
+    strides = "" if tensor.is_contiguous() else f", strides {tensor.stride()}"
+    return f"'{name}' (shape {tuple(tensor.shape)}, {tensor.dtype}{strides})"
+
+
+def _steps(report: _Report) -> str:
+    if list(report.steps) == [0]:
+        return f"{report.steps[0]} steps"
+    return ", ".join(f"{n} steps of optimizer {number}" for number, n in report.steps.items())
