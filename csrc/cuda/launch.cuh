@@ -15,7 +15,9 @@ void launch(const char* name, void (*kernel)(Arguments), const Queue& queue, int
             const Arguments& arguments) {
   static_assert(sizeof(Arguments) <= 32764, "CUDA's limit on the arguments of a kernel");
   void* pointers[] = {const_cast<Arguments*>(&arguments)};
-  require(cudaLaunchKernel(kernel, dim3(blocks), dim3(queue.threads), pointers, 0, queue.stream),
+  // CUDA 12's template cannot deduce a function type.
+  require(cudaLaunchKernel<void(Arguments)>(kernel, dim3(blocks), dim3(queue.threads), pointers, 0,
+                                            queue.stream),
           name);
 }
 

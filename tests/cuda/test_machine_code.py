@@ -84,6 +84,15 @@ def test_multiply_and_add_are_not_fused(kernels):
     assert not any(count(opcodes, "FFMA") for opcodes in kernels("sum"))
 
 
+def test_the_update_loop_stays_in_registers(kernels):
+    for opcodes in kernels("update"):
+        wide = [i for i, opcode in enumerate(opcodes) if re.match(r"(LD|ST)G\.E\.128", opcode)]
+        assert not count(opcodes[wide[0] : wide[-1]], "LDL|STL")
+
+
+@pytest.mark.skipif(
+    _C.cuda_build().startswith("CUDA 12"), reason="its cuda::atomic_ref puts operands on the stack"
+)
 def test_no_kernel_uses_local_memory(kernels):
     assert not any(count(opcodes, "LDL|STL") for opcodes in kernels(r"\w+"))
     assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", dump("--dump-resource-usage"))) == {"0"}

@@ -23,12 +23,16 @@ inline void atomicAdd(unsigned long long* to, unsigned long long value) {
   __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
 }
 
-// Like the real one, it copies the arguments before it returns.
 template <class Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** arguments,
-                             size_t, cudaStream_t stream) {
+std::function<void()> bind_copy(void (*kernel)(Arguments), void* arguments) {
+  return [kernel, copy = *static_cast<Arguments*>(arguments)] { kernel(copy); };
+}
+
+// Like the real one, it copies the arguments before it returns.
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
+                             cudaStream_t stream) {
   if (grid.x == 0 || block.x == 0) return cudaErrorInvalidConfiguration;
-  emulation::launch(stream, grid.x, block.x,
-                    [kernel, copy = *static_cast<Arguments*>(arguments[0])] { kernel(copy); });
+  emulation::launch(stream, grid.x, block.x, bind_copy(kernel, arguments[0]));
   return cudaSuccess;
 }
