@@ -28,7 +28,7 @@ class Bug:
 # fmt: off
 BUGS = [
     Bug("no wait at the start of the update", "update.cu",
-        "if (!await(alarm, replication.barrier, Counter::kOpen)) return;", "", "stream_order"),
+        "if (!await(alarm, replication.barrier, Counter::kOpen)) return;", "", "training"),
     Bug("no wait at the end of the update", "update.cu",
         "await(alarm, replication.barrier, Counter::kDone);", "", "stream_order"),
     Bug("relaxed signal", "barrier.cuh", "barrier.value, ::cuda::memory_order_release",

@@ -119,7 +119,8 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   meet(group);
 }
 
-// With more pieces than one launch can take, only the first opens and only the last closes.
+// The update is one launch that waits at both ends. With more pieces than a launch can take, the
+// first opens and the last closes. The engine's own exchanges would hide a missing first wait.
 void check_launches(const Group& group, int parameters, [[maybe_unused]] int expected) {
   const std::vector<ParameterSpec> specs(parameters, {"p", 1, DType::kFloat32, Role::kSharded, 0});
   const Plan plan(specs, group.size, 1 << 30, true);
@@ -128,6 +129,7 @@ void check_launches(const Group& group, int parameters, [[maybe_unused]] int exp
   const Buffer one = device->allocate(parameters * sizeof(float));
   const std::vector<float> ones(parameters, 1);
   device->upload(one.at(0), ones.data(), one.bytes);
+  const Buffer before = device->allocate(plan.weight_bytes);
   const Work work{plan, transport.get(), group.rank, one.as<float>()};
   std::vector<SumTask> packs;
   std::vector<UpdateBatch> batches;
@@ -141,6 +143,7 @@ void check_launches(const Group& group, int parameters, [[maybe_unused]] int exp
   device->sum(DType::kFloat32, packs);
   transport->scatter(plan.buckets[0]);
   transport->complete(plan.buckets[0]);
+  device->copy(before.at(0), transport->weights().at(0), before.bytes);
 #ifdef FASTDP_EMULATED
   emulation::launches = 0;
 #endif
@@ -153,6 +156,8 @@ void check_launches(const Group& group, int parameters, [[maybe_unused]] int exp
   for (const Placement& placement : plan.placements) {
     CHECK(weights[placement.offset] == -2, "a weight is ", weights[placement.offset]);
   }
+  device->download(weights.data(), before.at(0), before.bytes);
+  CHECK(weights == std::vector<float>(weights.size()), "a replica was written before it opened");
   meet(group);
 }
 
