@@ -44,9 +44,9 @@ struct Rank {
     return trainee_plan(group.size);
   }
 
-  void queue_step(double lr = 0.125) {
+  void queue_step() {
     trainee.backward(stream.handle());
-    trainee.engine.step(trainee.adam(lr), stream.handle());
+    trainee.engine.step(trainee.adam(), stream.handle());
   }
 
   // As a script that calls loss.item(): only the watchdog can end this wait.
@@ -74,11 +74,14 @@ struct Rank {
 
 // Rank 0 sees it first and gives up, while its report is still on the way to the others.
 void check_disagreement(Way way) {
-  emulation::settings.network_delay_us = 20000;
   run_ranks(3, kLong, [&](const Group& group) {
     Rank rank(way, group);
+    rank.trainee.backward(0);
+    rank.device->finish();
+    meet(group);
+    emulation::settings.network_delay_us = 100000;
     expect_error<TrainingError>({"lr differs between rank 0 and rank 2"}, [&] {
-      rank.queue_step(group.rank == 2 ? 0.5 : 0.125);
+      rank.trainee.engine.step(rank.trainee.adam(group.rank == 2 ? 0.5 : 0.125), 0);
       rank.queue_step();
       rank.wait_in_torch();
     });
