@@ -38,6 +38,7 @@ class Stage:
     seconds: float
     commands: list[list[str]]
     environment: dict[str, str] = field(default_factory=dict)
+    by_default: bool = True
 
 
 def stages(rehearse: bool, figures: Path) -> list[Stage]:
@@ -47,12 +48,10 @@ def stages(rehearse: bool, figures: Path) -> list[Stage]:
     pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     # Starting CUDA and NCCL takes most of a test's time, and can go on in parallel.
     workers = min((os.cpu_count() or 1) // 3, 5) if importlib.util.find_spec("xdist") else 0
-    suite = [
-        *pytest,
-        *(["-n", str(workers)] if workers > 1 else []),
-        "tests/cuda",
-        "tests/parallel",
-    ]
+    parallel = [*pytest, *(["-n", str(workers)] if workers > 1 else [])]
+    files = ("cuda/test_two_ranks.py", "parallel/test_rules.py", "parallel/test_errors.py")
+    core = [*parallel, *(f"tests/{name}" for name in files)]
+    nccl, peer = ("cpu-gloo", "cpu-peer") if rehearse else ("cuda-nccl", "cuda-peer")
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
     cmake = ["-GNinja", "-DFASTDP_CUDA=ON", "-DFASTDP_TESTS=ON", "-DFASTDP_PYTHON=OFF"]
     benchmark = [sys.executable, "-m", "benchmarks.update_kernel", "--json", str(figures)]
@@ -81,7 +80,7 @@ def stages(rehearse: bool, figures: Path) -> list[Stage]:
             50,
             [[*pytest, *(f"tests/cuda/test_{name}.py" for name in ("one_rank", "machine_code"))]],
         ),
-        Stage("nccl", 130, [[*suite, "-k", "cpu-gloo" if rehearse else "cuda-nccl"]]),
+        Stage("nccl", 130, [[*core, "-k", nccl]]),
         # Only the kernels: the sanitizer runs one at a time, so ranks would never meet.
         Stage(
             "sanitizer",
@@ -89,7 +88,9 @@ def stages(rehearse: bool, figures: Path) -> list[Stage]:
             [[*sanitizer, tool, native, "kernels"] for tool in ("memcheck", "racecheck")],
             {"FASTDP_TEST_SMALL": "1"},
         ),
-        Stage("peer", 130, [[*suite, "-k", "cpu-peer" if rehearse else "cuda-peer"]]),
+        Stage("peer", 130, [[*core, "-k", peer]]),
+        Stage("nccl-all", BUDGET_SECONDS, [[*parallel, "-k", nccl]], by_default=False),
+        Stage("peer-all", BUDGET_SECONDS, [[*parallel, "-k", peer]], by_default=False),
     ]
 
 
@@ -170,7 +171,7 @@ def main() -> int:
 
     report: dict[str, Any] = {"rehearsal": arguments.rehearse, **machine, "stages": {}}
     rows = ["A rehearsal on a CPU: not a GPU result" if arguments.rehearse else machine["gpu"]]
-    for name in [name for name in known if name in arguments.only or not arguments.only]:
+    for name in arguments.only or [name for name in known if known[name].by_default]:
         print(f"running {name}")
         seconds = min(known[name].seconds * slack, deadline - time.monotonic())
         result = report["stages"][name] = run_stage(known[name], log, seconds)
