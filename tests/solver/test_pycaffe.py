@@ -65,13 +65,32 @@ def parent(_, __, folder, worker):
         rank.start()
     for rank in ranks:
         rank.join(60)
-    return uid, [rank.exitcode for rank in ranks]
+    return [rank.exitcode for rank in ranks]
 
 
 def on_two_forks(worker):
-    ((uid, exit_codes),) = run(parent, 1, Path.cwd(), worker)
-    assert exit_codes == [0, 0]
-    assert not os.path.exists(uid)
+    assert run(parent, 1, Path.cwd(), worker) == [[0, 0]]
+
+
+def meet_as_strangers(rank, _, folder, uid):
+    os.chdir(folder)
+    dist.destroy_process_group()
+    forked_rank(timed_training, uid, rank)
+
+
+def test_uid_serves_processes_that_are_not_forks_and_is_private():
+    uid = caffe.NCCL.new_uid()
+    run(meet_as_strangers, 2, Path.cwd(), uid)
+    file = os.fstat(descriptor := int(uid.split(":")[-1]))
+    assert (file.st_nlink, file.st_mode & 0o777, file.st_uid) == (0, 0o600, os.getuid())
+
+    # Another file that has since taken its number is left alone.
+    with open("precious", "wb") as other:
+        os.dup2(other.fileno(), descriptor)
+    with pytest.raises(FastdpError, match="new_uid"):
+        caffe.NCCL(caffe.SGDSolver("s.prototxt"), uid)
+    os.close(descriptor)
+    assert Path("precious").read_bytes() == b""
 
 
 def timed_training(solver, uid, rank):
