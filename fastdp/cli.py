@@ -67,6 +67,12 @@ def _define_train(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="replace a field of the solver file; may be repeated",
     )
+    parser.add_argument(
+        "--average-every",
+        metavar="K",
+        type=_count,
+        help="for slow links: average the weights every K steps, and not the gradients at each",
+    )
     parser.add_argument("--run-dir", metavar="D", type=Path, help="a folder for the log")
     parser.add_argument(
         "--timing", action="store_true", help="print each layer's time, and the exposed allreduce"

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.parallel.launch import spawn
+from fastdp.parallel.options import Averaging
 from fastdp.solver import checks, files, net_file, reader, signals, snapshot, start
 from fastdp.solver.archive import DamagedError
 from fastdp.solver.config import SolverConfig
@@ -31,6 +32,7 @@ class Job:
     snapshots: list[Path]
     run_dir: Path | None
     timing: bool
+    averaging: Averaging | None
     # One for each rank on this machine.
     devices: list[torch.device]
 
@@ -47,6 +49,7 @@ def train(
     settings: Sequence[str],
     run_dir: Path | None,
     timing: bool,
+    average_every: int | None,
 ) -> None:
     if snapshot_path and weights:
         raise InputError("A snapshot has its own weights. Pass --snapshot or --weights, not both.")
@@ -74,7 +77,8 @@ def train(
     for path in [*snapshots[:1], *start.initial_weights(config)]:
         files.read(path, 0)
 
-    job = Job(config, snapshots, run_dir, timing, devices)
+    averaging = Averaging(average_every) if average_every else None
+    job = Job(config, snapshots, run_dir, timing, averaging, devices)
     if _is_launched():
         _run_launched(job)
     elif len(devices) == 1:
@@ -184,7 +188,7 @@ def _run(rank: int, world_size: int, device: torch.device, job: Job) -> None:
         torch.cuda.set_device(device)
     net = net_file.build(job.config, rank, world_size)
     net.model.to(device)
-    solver = Solver(job.config, net, job.run_dir)
+    solver = Solver(job.config, net, job.run_dir, averaging=job.averaging)
     for path in job.snapshots:
         try:
             solver.restore(path)

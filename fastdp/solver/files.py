@@ -4,24 +4,30 @@ import contextlib
 import os
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 from fastdp.errors import InputError, TrainingError
 from fastdp.solver.messages import printable
 
+_PARTIAL = ".{}.partial"
+
 
 def write_atomically(path: Path, data: bytes) -> None:
     # A fixed name, so that the next attempt replaces what a killed process left.
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(_PARTIAL.format(path.name))
     try:
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-        # The new name is durable only once the folder is.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            # A link cannot replace a file, so only a new one can do without the passing name.
+            first = partial if os.path.lexists(path) else path
+            partial.unlink(missing_ok=True)
+            if not _write_unnamed(folder, first.name, data):
+                first = partial
+                with open(partial, "wb") as file:
+                    _write_durably(file, data)
+            if first is partial:
+                os.replace(partial, path)
+            os.fsync(folder)  # the new name is durable only once the folder is
         finally:
             os.close(folder)
     except OSError as error:
@@ -29,6 +35,37 @@ def write_atomically(path: Path, data: bytes) -> None:
             f"Cannot write {shown(path)}: {error.strerror}. Earlier files are intact."
         ) from None
     finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _write_unnamed(folder: int, name: str, data: bytes) -> bool:
+    """The file gets its name once it is whole, so even SIGKILL leaves nothing behind.
+
+    Returns False where the file system cannot do that, as NFS cannot.
+    """
+    try:
+        descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+    except OSError:
+        return False
+    with open(descriptor, "wb") as file:
+        _write_durably(file, data)
+        try:
+            os.link(f"/proc/self/fd/{descriptor}", name, dst_dir_fd=folder, follow_symlinks=True)
+        except OSError:
+            return False
+    return True
+
+
+def _write_durably(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def remove_partial(folder: Path, pattern: str) -> None:
+    """Removes what killed processes left of files whose names match the glob."""
+    for partial in folder.glob(_PARTIAL.format(pattern)):
         with contextlib.suppress(OSError):
             partial.unlink()
 

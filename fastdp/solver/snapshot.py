@@ -1,5 +1,6 @@
 """What a snapshot holds, where it goes, and whether it fits the model that is to take it."""
 
+import glob
 import os
 import re
 from dataclasses import dataclass
@@ -51,6 +52,12 @@ def newest_first(prefix: Path) -> list[Path]:
     matches = [match for name in names if (match := pattern.fullmatch(name))]
     matches.sort(key=lambda match: (-int(match[1]), match[2]))
     return [prefix.with_name(match[0]) for match in matches]
+
+
+def prepare_folder(prefix: Path) -> None:
+    # First, since on a full disk that may be what makes room.
+    files.remove_partial(prefix.parent, f"{glob.escape(prefix.name)}_iter_*.safetensors")
+    files.prepare_folder(prefix.parent, "snapshot_prefix")
 
 
 def write(path: Path, snapshot: Snapshot) -> None:

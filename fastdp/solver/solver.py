@@ -75,6 +75,9 @@ class Solver:
         self._callbacks: dict[str, list[Callable[[], object]]] = {name: [] for name in _CALLBACKS}
         self._requests = Requests()
         self._losses: deque[float] = deque(maxlen=config.average_loss)
+        # Under averaging the ranks do not talk in every iteration, and these build up.
+        self._unshared_losses: list[float] = []
+        self._unanswered = 0
         self._has_fresh_snapshot = False
         self._in_iteration = False
         self._timing: Timing | None = None
@@ -90,7 +93,7 @@ class Solver:
         team.on_rank_0(Call.START, self.iter, self._open_folders)
         stats = trainer.fuse(**options).stats()
         self._team = team
-        start.announce(self._log, config, self.net, trainer.device, stats)
+        start.announce(self._log, config, self.net, trainer.device, stats, options.get("averaging"))
 
     @property
     def iter(self) -> int:
@@ -125,6 +128,7 @@ class Solver:
             self._log.info(f"Iteration {self.iter} is not below max_iter: nothing to train.")
         with self._requests.listening():
             stopped = self._run(config.max_iter)
+            self._end_period(Call.STEP)
             if (stopped or config.snapshot_after_train) and not self._has_fresh_snapshot:
                 self._snapshot_together()
             if not stopped and _divides(config.display, self.iter):
@@ -176,6 +180,7 @@ class Solver:
         if not self.net.model.training:
             self.net.model.train()
         self._losses.clear()
+        self._unshared_losses, self._unanswered = [], 0
         self._has_fresh_snapshot = stop = False
         self._log.restart_clock(self.iter)
         with self._log.progress(self.iter, end):
@@ -187,13 +192,13 @@ class Solver:
                     and self._test() is None
                 ):
                     return True
-                stop, wanted = self._iterate(team)
+                stop, wanted = self._iterate(team, is_last=self.iter + 1 == end)
                 self._has_fresh_snapshot = wanted or _divides(config.snapshot, self.iter)
                 if self._has_fresh_snapshot:
                     self._snapshot_together()
         return stop
 
-    def _iterate(self, team: Team) -> tuple[bool, bool]:
+    def _iterate(self, team: Team, is_last: bool) -> tuple[bool, bool]:
         """Returns whether any rank has been asked to stop, and whether to snapshot."""
         config, trainer = self._config, self._trainer
         displays = _divides(config.display, self.iter)
@@ -202,12 +207,9 @@ class Solver:
             self._timing.begin()
         self._in_iteration = True
         loss, outputs = trainer.run_passes()
-        # Requests travel with the loss, so all ranks answer them at the same iteration.
-        losses, stops, snapshots = team.exchange(
-            Call.UPDATE, self.iter, loss, *self._requests.take()
-        )
-        self._require_finite(losses)
-        smoothed = self._smoothed(losses)
+        self._unshared_losses.append(loss)
+        stop, wanted = self._share(team, must=displays or is_last)
+        smoothed = sum(self._losses) / len(self._losses) if self._losses else self.loss
         if displays and self._rank == 0:
             self._log.loss(self.iter, config.display, smoothed)
             self._log.outputs("Train", {name: value.item() for name, value in outputs.items()})
@@ -215,11 +217,43 @@ class Solver:
         self._call("on_gradients_ready")
         trainer.update()
         self._in_iteration = False
-        self.lr, self.loss = trainer.rate, sum(losses) / len(losses)
+        self.lr, self.loss = trainer.rate, self._losses[-1] if self._losses else self.loss
         self._log.advance(smoothed, self.lr)
         if self._timing:
             self._timing.end(report=displays)
-        return any(stops), any(snapshots)
+        return stop, wanted
+
+    def _share(self, team: Team, must: bool) -> tuple[bool, bool]:
+        """Exchanges the losses so far, unless this is the middle of a period and nobody needs them.
+
+        Requests travel with the losses, so all ranks answer them at the same iteration. They wait
+        for the end of a period, since a snapshot that cut one short would change the run.
+        """
+        config, averager = self._config, self._trainer.averager
+        self._unanswered += 1
+        answers = (
+            averager is None
+            or max(averager.steps[0] + 1, self._unanswered) >= averager.settings.every
+            or _divides(config.snapshot, self.iter + 1)
+            or _divides(config.test_interval, self.iter + 1)
+        )
+        if not answers and not must:
+            return False, False
+        if answers:
+            self._unanswered = 0
+        losses, self._unshared_losses = self._unshared_losses, []
+        requests = self._requests.take() if answers else (False, False)
+        rows, stop, wanted = team.share_losses(self.iter, losses, requests)
+        for iteration, row in enumerate(rows, self.iter + 1 - len(rows)):
+            self._require_finite(row, iteration)
+            self._smoothed(row)
+        return stop, wanted
+
+    def _end_period(self, call: Call) -> None:
+        trainer = self._trainer
+        if trainer.fused and trainer.averager and trainer.averager.steps[0]:
+            self._connected().exchange(call, self.iter)
+            trainer.fused.average()
 
     def _call(self, event: str) -> None:
         for callback in self._callbacks[event]:
@@ -229,14 +263,14 @@ class Solver:
         self._losses.append(sum(rank_losses) / len(rank_losses))
         return sum(self._losses) / len(self._losses)
 
-    def _require_finite(self, losses: list[float]) -> None:
+    def _require_finite(self, losses: list[float], iteration: int) -> None:
         bad = [f"{loss} on rank {r}" for r, loss in enumerate(losses) if not math.isfinite(loss)]
         if not bad:
             self._good_snapshot = self._latest_snapshot
             return
         good = self._good_snapshot
         message = (
-            f"The loss is no longer finite at iteration {self.iter}: {listed(bad)}. "
+            f"The loss is no longer finite at iteration {iteration}: {listed(bad)}. "
             + (f"The last good snapshot is {files.shown(good)}. " if good else "")
             + "Lower base_lr, set clip_gradients, or check the data."
         )
@@ -246,6 +280,7 @@ class Solver:
     def _test(self, interruptible: bool = True) -> list[dict[str, float]] | None:
         """None if a signal stopped it."""
         config, team, results = self._config, self._connected(), []
+        self._end_period(Call.TEST)
         for index, batches in enumerate(self.net.tests):
             self._log.info(f"Iteration {self.iter}, Testing net (#{index})")
             tally = evaluation.run(
@@ -271,11 +306,12 @@ class Solver:
             self._check_snapshots()
 
     def _check_snapshots(self) -> None:
-        files.prepare_folder(self._prefix.parent, "snapshot_prefix")
+        snapshot.prepare_folder(self._prefix)
         archive.check_storable({"model": self.net.model.state_dict()})
 
     def _snapshot_together(self) -> Path:
         team = self._connected()
+        self._end_period(Call.SNAPSHOT)
         states = team.gather(Call.SNAPSHOT, self.iter, self._trainer.rank_state())
         self._trainer.optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
         team.on_rank_0(Call.SNAPSHOT, self.iter, lambda: self._write_snapshot(states))

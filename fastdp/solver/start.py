@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fastdp.errors import InputError
-from fastdp.parallel.options import timeout_seconds
+from fastdp.parallel.options import Averaging, timeout_seconds
 from fastdp.parallel.ranks import Ranks
 from fastdp.solver.config import SolverConfig, field_types
 from fastdp.solver.log import Log
@@ -80,13 +80,19 @@ def agree(
     if options.get("overlap") is None and not config.layer_wise_reduce:
         options["overlap"] = "none"
     # All ranks take part in a snapshot, so nothing can tell. CPUs of one machine shard anyway.
-    if options.get("shard") is None and device.type == "cuda" and len(set(hosts)) == 1:
+    undecided = options.get("shard") is None and options.get("averaging") is None
+    if undecided and device.type == "cuda" and len(set(hosts)) == 1:
         options["shard"] = True
     return options
 
 
 def announce(
-    log: Log, config: SolverConfig, net: Net, device: torch.device, stats: dict[str, Any]
+    log: Log,
+    config: SolverConfig,
+    net: Net,
+    device: torch.device,
+    stats: dict[str, Any],
+    averaging: Averaging | None,
 ) -> None:
     count = sum(parameter.numel() for parameter in net.model.parameters())
     size = stats["world_size"]
@@ -95,6 +101,8 @@ def announce(
         f"Solving {type(net.model).__name__} ({count:,} parameters) with {config.type} on "
         f"{device.type}, {ranks}"
     )
+    if averaging:
+        log.info(f"Averaging the weights every {averaging.every} steps, state {averaging.state}")
     log.info(f"Learning Rate Policy: {config.lr_policy}")
     for path in initial_weights(config):
         log.info(f"Finetuning from {path}")

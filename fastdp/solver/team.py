@@ -49,6 +49,18 @@ class Team:
                 )
         return columns[: len(values)]
 
+    def share_losses(
+        self, iteration: int, losses: list[float], requests: tuple[bool, bool]
+    ) -> tuple[list[list[float]], bool, bool]:
+        """Returns every rank's loss for each of `losses`, and whether any made each request."""
+        *earlier, latest = losses
+        row, stops, snapshots = self.exchange(Call.UPDATE, iteration, latest, *requests)
+        rows = []
+        if earlier:
+            ours = torch.tensor(earlier, dtype=torch.float64, device="cpu")
+            rows = torch.stack(self.ranks.all_gather(ours), 1).tolist()
+        return [*rows, row], any(stops), any(snapshots)
+
     def gather(self, call: Call, iteration: int, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         if self.size == 1:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastdp.errors import InputError
+from fastdp.parallel.averaging import Averager
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
 from fastdp.solver import randomness, schedule, weights
 from fastdp.solver.config import SolverConfig
@@ -31,6 +32,7 @@ class Trainer:
         self.objective = Objective(net, self.device)
         self.layers = Layers(net.model)
         self.fused: FusedDataParallel | None = None
+        self.averager: Averager | None = None
         self.iteration = 0
         self.rate = 0.0
         self._drops = 0
@@ -41,6 +43,8 @@ class Trainer:
 
     def fuse(self, **options: Any) -> FusedDataParallel:
         self.fused = fuse(self.objective, self.optimizer, **options)
+        assert self.fused._coordinator is not None
+        self.averager = self.fused._coordinator.averager
         self._has_own_buffers = not options.get("forward_sync_buffers", True)
         if self._waiting_history:
             self.optimizer.load_history(self._waiting_history)
@@ -93,14 +97,26 @@ class Trainer:
     def rank_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""
         buffers = self.model.named_buffers() if self._has_own_buffers else ()
-        return {
+        state = {
             "random": randomness.capture(self.device),
             "data": self._feed.position(),
             "buffers": {name: buffer.cpu() for name, buffer in buffers},
         }
+        if self.averager and self._has_own_history and self.averager.backend.ranks.rank:
+            state["history"] = {
+                name: {key: tensor.cpu() for key, tensor in entry.items()}
+                for name, entry in self.optimizer.history().items()
+            }
+        return state
+
+    @property
+    def _has_own_history(self) -> bool:
+        return self.averager is not None and self.averager.settings.state == "keep"
 
     def save(self, rank_states: list[dict[str, Any]]) -> Snapshot:
         history = self.optimizer.history() if self.fused else self._waiting_history
+        if self.averager:  # it may have been reset, and only the weights that it names are checked
+            history = {name: history.get(name, {}) for name in self.optimizer.parameters}
         model = self.model.state_dict()
         return Snapshot(self.iteration, self._drops, self._config.type, model, history, rank_states)
 
@@ -111,8 +127,11 @@ class Trainer:
         weights.load(
             self.model, saved.model | {k: v for k, v in buffers.items() if k in saved.model}
         )
+        if self.averager:
+            self.averager.restart()
         if self.fused:
-            self.optimizer.load_history(saved.history)
+            kept = own.get("history") if own and self._has_own_history else None
+            self.optimizer.load_history(saved.history if kept is None else kept)
         else:
             self._waiting_history = saved.history
         self.iteration, self._drops = saved.iteration, saved.drops

@@ -1,13 +1,26 @@
 """A net file for the command's tests. $FAULT plants a fault at the sixth pass."""
 
+import functools
 import os
 import signal
 
+import fastdp
+from fastdp.solver import command
 from tests.solver import nets
 
 
 def net(rank, world_size):
-    passes = 0
+    return _with_faults(nets.golden(rank, world_size), rank, world_size)
+
+
+def noisy(rank, world_size):
+    return _with_faults(nets.noisy(rank), rank, world_size)
+
+
+def _with_faults(net, rank, world_size):
+    if transport := os.getenv("TRANSPORT"):  # the command has no option for it
+        command.Solver = functools.partial(fastdp.Solver, transport=transport)
+    passes, sound_loss = 0, net.loss
 
     def loss(model, batch):
         nonlocal passes
@@ -17,6 +30,9 @@ def net(rank, world_size):
             raise KeyError("planted")
         if fault == "signal the launcher" and passes == 6:
             os.kill(os.getppid(), signal.SIGTERM)
-        return nets.squared_error(model, batch)
+        if fault == "kill" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sound_loss(model, batch)
 
-    return nets.golden(rank, world_size, loss=loss)
+    net.loss = loss
+    return net
