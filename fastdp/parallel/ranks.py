@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import DeadlineError, InputError, TrainingError
+from fastdp.parallel.torchrun import start_default_group
 
 log = logging.getLogger("fastdp")
 
@@ -36,11 +37,7 @@ class Ranks:
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: float):
         if group is None and not dist.is_initialized() and int(os.getenv("WORLD_SIZE", 1)) > 1:
             on_gpu = device.type == "cuda"
-            dist.init_process_group(
-                "nccl" if on_gpu else "gloo",
-                timeout=timedelta(seconds=timeout),
-                device_id=device if on_gpu else None,
-            )
+            start_default_group("nccl" if on_gpu else "gloo", timeout, device if on_gpu else None)
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if group is not None and not isinstance(group, dist.ProcessGroup):

@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.parallel.launch import spawn
-from fastdp.parallel.options import Averaging
+from fastdp.parallel.options import DEFAULT_TIMEOUT, Averaging
+from fastdp.parallel.torchrun import start_default_group
 from fastdp.solver import checks, files, net_file, reader, signals, snapshot, start
 from fastdp.solver.archive import DamagedError
 from fastdp.solver.config import SolverConfig
@@ -135,7 +136,7 @@ def _gpus(config: SolverConfig, option: str | None, launched: int | None) -> lis
 
 def _run_launched(job: Job) -> None:
     device = job.devices[int(os.getenv("LOCAL_RANK", 0)) % len(job.devices)]
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    start_default_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", DEFAULT_TIMEOUT)
     _run(dist.get_rank(), dist.get_world_size(), device, job)
     dist.destroy_process_group()
 

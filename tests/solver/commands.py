@@ -2,10 +2,8 @@
 
 import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch.distributed as dist
 
 from fastdp import cli
 
@@ -21,5 +19,4 @@ def train_as_rank(rank, world_size, folder, transport, solver, options=()):
     # In memory, since the folder may be full, and must hold nothing but what the command leaves.
     file = os.memfd_create("solver")
     os.write(file, f'net: "{NET}" snapshot_prefix: "{folder}/solver" {solver}'.encode())
-    with mock.patch.object(dist, "init_process_group"):
-        return cli.main(["train", f"/proc/self/fd/{file}", *options])
+    return cli.main(["train", f"/proc/self/fd/{file}", *options])

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -199,6 +200,9 @@ def test_torchrun_restarts_change_no_bit(tmp_path, transport):
 
     (tmp_path / "solver.prototxt").write_text(text)
     launcher = *TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "--monitor-interval=0.1"
+    # After the restart one rank is late, so the other could find its old address in the store.
+    delay = 'sleep $((2 * RANK * TORCHELASTIC_RESTART_COUNT)); exec "$@"'
+    launcher += "--no-python", "sh", "-c", delay, "sh", sys.executable
     command = "-m", "fastdp", "train", tmp_path / "solver.prototxt", "--resume", *options
     result = python(*launcher, *command, TRANSPORT=transport, FAULT="kill", OMP_NUM_THREADS="1")
     assert re.findall(r"Resuming from .* at iteration (\d+)", result.stderr) == ["4"]
