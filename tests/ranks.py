@@ -44,7 +44,7 @@ def _main(fn, rank, world_size, args, device, enter, folder, pipe):
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
 
 
-def run(fn, world_size, *args, device="cpu", may_die=(), enter=None):
+def run(fn, world_size, *args, device="cpu", may_die=(), enter=None, seconds=_DEADLINE):
     """Returns each rank's `fn(rank, world_size, *args)`, or None for one that may die and did.
 
     `enter(rank)` runs first, before the process group starts.
@@ -59,7 +59,7 @@ def run(fn, world_size, *args, device="cpu", may_die=(), enter=None):
                 processes[-1].start()
                 writer.close()
                 pipes[reader] = rank
-            deadline = time.monotonic() + _DEADLINE
+            deadline = time.monotonic() + seconds
             while pipes and (ready := wait(list(pipes), max(0, deadline - time.monotonic()))):
                 for reader in ready:
                     rank = pipes.pop(reader)
