@@ -2,11 +2,13 @@
 
     python -m benchmarks.soak [--seed N] [--kills N] [--steps N]
 
-The seed fixes each kill's victims, transport and delay. Exits non-zero at a hang, a lost or damaged
-snapshot, a stray file, final weights unlike an undisturbed run's, or memory that grows.
+The seed fixes each kill's victims, transport and moment. Exits non-zero at a hang, a lost or
+damaged snapshot, a stray file, final weights unlike an undisturbed run's, or memory that grows.
 """
 
 import argparse
+import contextlib
+import multiprocessing
 import os
 import random
 import re
@@ -14,7 +16,7 @@ import signal
 import statistics
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ from tests.solver.commands import train_as_rank
 SNAPSHOT_EVERY = 3
 RULE = 'type: "Adam" base_lr: 0.01 momentum: 0.9 lr_policy: "inv" gamma: 0.01 power: 0.5 '
 SOLVER = f"{RULE} random_seed: 1 display: 1 snapshot: {SNAPSHOT_EVERY}"
-LONGEST_DELAY = 0.1
+LONGEST_DELAY = 0.05
 HANG_SECONDS = 20
 MOST_GROWTH = 1 << 20
 
@@ -53,24 +55,24 @@ def train(
     ), time.monotonic()
 
 
-def wait_for(pattern: str, log: Path, job: Future[Any]) -> str:
-    while not (found := re.search(pattern, log.read_text())):
+def wait_for(count: int, pattern: str, log: Path, job: futures.Future[Any]) -> list[str]:
+    while len(found := re.findall(pattern, log.read_text())) < count:
         require(not job.done(), f"the run ended by itself:\n{log.read_text()}")
         time.sleep(0.002)
-    return found[1]
+    return found
 
 
-def kill_once(root: Path, dice: random.Random, pool: ThreadPoolExecutor) -> list[float]:
+def kill_once(root: Path, dice: random.Random, pool: futures.Executor) -> list[float]:
     """Returns how many seconds each survivor took to end."""
     victims, transport = dice.choice([[0], [1], [0, 1]]), dice.choice(["peer", "gloo"])
-    while_starting, delay = dice.random() < 0.2, dice.uniform(0, LONGEST_DELAY)
+    # Counting iterations first spreads the kills alike on a fast machine and a busy one.
+    iterations, delay = dice.randrange(2 * SNAPSHOT_EVERY + 1), dice.uniform(0, LONGEST_DELAY)
     logs = [root / "log0", root / "log1"]
     for log in logs:
         log.write_text("")
     job = pool.submit(run, train, 2, root, "killed", transport, 10**9, may_die=[0, 1])
-    pids = [int(wait_for(r"pid (\d+)\n", log, job)) for log in logs]
-    if not while_starting:
-        wait_for(r"(Iteration \d+, lr)", logs[0], job)
+    pids = [int(wait_for(1, r"pid (\d+)\n", log, job)[0]) for log in logs]
+    wait_for(iterations, ", lr = ", logs[0], job)
     time.sleep(delay)
     require(not job.done(), f"the run ended by itself:\n{logs[0].read_text()}")
     for victim in victims:
@@ -78,9 +80,7 @@ def kill_once(root: Path, dice: random.Random, pool: ThreadPoolExecutor) -> list
     killed_at = time.monotonic()
     try:
         outcomes = job.result(HANG_SECONDS)
-    except TimeoutError:
-        for rank in {0, 1}.difference(victims):
-            os.kill(pids[rank], signal.SIGKILL)
+    except futures.TimeoutError:
         raise SystemExit(f"FAILED: a hang on {transport}:\n{logs[0].read_text()}") from None
     survivors = [outcome for rank, outcome in enumerate(outcomes) if rank not in victims]
     require(all(outcome and outcome[0] == 1 for outcome in survivors), f"survivors: {survivors}")
@@ -103,10 +103,16 @@ def check_snapshots(root: Path, before: int) -> int:
     return newest
 
 
+def end_ranks() -> None:
+    for process in multiprocessing.active_children():
+        process.kill()
+
+
 def soak_with_kills(root: Path, kills: int, seed: int) -> None:
     (root / "net.py").write_text("from tests.solver.golden_net import noisy as net")
     dice, newest, in_snapshot, waits = random.Random(seed), 0, 0, []
-    with ThreadPoolExecutor(1) as pool:
+    with futures.ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as cleanup:
+        cleanup.callback(end_ranks)  # or the pool would wait for a run that has no end
         for _ in range(kills):
             waits += kill_once(root, dice, pool)
             newest = check_snapshots(root, newest)
