@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastdp.errors import FastdpError
+from fastdp.messages import warn_plainly
 from fastdp.solver.command import train
-from fastdp.solver.messages import warn_plainly
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,9 +14,9 @@ import safetensors
 import safetensors.torch
 import torch
 
+from fastdp import files
 from fastdp.errors import InputError
-from fastdp.solver import files
-from fastdp.solver.messages import printable, quoted
+from fastdp.messages import printable, quoted
 
 VERSION = 1
 

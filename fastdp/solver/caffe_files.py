@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fastdp import files
 from fastdp.errors import InputError
-from fastdp.solver import files
 from fastdp.solver.archive import DamagedError
 
 _MAX_MESSAGE_BYTES = 2**31 - 1

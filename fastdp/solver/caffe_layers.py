@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fastdp import files
 from fastdp.errors import InputError
-from fastdp.solver import files
+from fastdp.messages import quoted
 from fastdp.solver.caffe_files import Layer
-from fastdp.solver.messages import quoted
 
 
 class Match(NamedTuple):

@@ -9,8 +9,8 @@ import unicodedata
 from typing import TYPE_CHECKING, Any
 
 from fastdp.errors import InputError
+from fastdp.messages import did_you_mean, printable, quoted, warn
 from fastdp.solver import forks
-from fastdp.solver.messages import did_you_mean, printable, quoted, warn
 
 if TYPE_CHECKING:
     from fastdp.solver.config import SolverConfig

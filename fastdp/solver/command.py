@@ -14,14 +14,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from fastdp import files
 from fastdp.errors import FastdpError, InputError, TrainingError
+from fastdp.messages import quoted, warn, warn_plainly
 from fastdp.parallel.launch import spawn
 from fastdp.parallel.options import DEFAULT_TIMEOUT, Averaging
 from fastdp.parallel.torchrun import start_default_group
-from fastdp.solver import checks, files, net_file, reader, signals, snapshot, start
+from fastdp.solver import checks, net_file, reader, signals, snapshot, start
 from fastdp.solver.archive import DamagedError
 from fastdp.solver.config import SolverConfig
-from fastdp.solver.messages import quoted, warn, warn_plainly
 from fastdp.solver.solver import Solver
 from fastdp.solver.timing import Timing
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fastdp.solver import files
-from fastdp.solver.messages import printable, warn
+from fastdp import files
+from fastdp.messages import printable, warn
 
 FILE_NAME = "train.log"
 

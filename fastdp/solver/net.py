@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from fastdp.errors import InputError
+from fastdp.messages import listed, quoted
 from fastdp.solver import weights
-from fastdp.solver.messages import listed, quoted
 
 
 @dataclass(eq=False)

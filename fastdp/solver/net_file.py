@@ -4,8 +4,9 @@ import importlib.util
 import sys
 from pathlib import Path
 
+from fastdp import files
 from fastdp.errors import InputError
-from fastdp.solver import files, randomness
+from fastdp.solver import randomness
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
 

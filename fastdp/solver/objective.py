@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from fastdp.errors import InputError
-from fastdp.solver.messages import listed, quoted
+from fastdp.messages import listed, quoted
 from fastdp.solver.net import Net
 
 

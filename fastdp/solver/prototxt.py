@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 from google.protobuf import json_format, text_encoding, text_format
 
 from fastdp.errors import InputError
+from fastdp.messages import did_you_mean, printable, quoted
 from fastdp.solver import checks, forks, schema, spelling
 from fastdp.solver.config import field_types
-from fastdp.solver.messages import did_you_mean, printable, quoted
 from fastdp.solver.text import Token, tokens
 
 MAX_SIZE = 1 << 20

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 
 from fastdp.errors import InputError
+from fastdp.messages import printable, quoted, warn
 from fastdp.solver import checks, forks, prototxt
 from fastdp.solver.config import SolverConfig
-from fastdp.solver.messages import printable, quoted, warn
 from fastdp.solver.text import decode
 
 

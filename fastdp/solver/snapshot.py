@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdp import files
 from fastdp.errors import InputError, TrainingError
-from fastdp.solver import archive, caffe_files, caffe_layers, files, weights
+from fastdp.messages import listed
+from fastdp.solver import archive, caffe_files, caffe_layers, weights
 from fastdp.solver.config import SolverConfig
-from fastdp.solver.messages import listed
 
 # The optimizer's state, by parameter name.
 History = dict[str, dict[str, Any]]

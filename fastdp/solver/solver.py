@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fastdp import files
 from fastdp.errors import InputError, TrainingError
-from fastdp.solver import archive, checks, evaluation, files, net_file, snapshot, start
+from fastdp.messages import listed
+from fastdp.solver import archive, checks, evaluation, net_file, snapshot, start
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.log import Log
-from fastdp.solver.messages import listed
 from fastdp.solver.net import Net
 from fastdp.solver.optimizer import history_names
 from fastdp.solver.signals import Requests

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from fastdp.solver.messages import did_you_mean, quoted
+from fastdp.messages import did_you_mean, quoted
 from fastdp.solver.text import Token
 
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdp import files
 from fastdp.errors import InputError
-from fastdp.solver import archive, caffe_files, caffe_layers, files
-from fastdp.solver.messages import listed, warn
+from fastdp.messages import listed, warn
+from fastdp.solver import archive, caffe_files, caffe_layers
 
 
 def copy_from(model: nn.Module, path: Path) -> None:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fastdp.errors import InputError, TrainingError
-from fastdp.solver.messages import printable
+from fastdp.messages import printable
 
 _PARTIAL = ".{}.partial"
 
