@@ -1,6 +1,9 @@
 """Data-parallel training with the optimizer update fused into the allreduce."""
 
+from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import FastdpError
+from fastdp.monitor.environment import environment
+from fastdp.monitor.monitor import Monitor
 from fastdp.parallel.launch import spawn
 from fastdp.parallel.options import Averaging
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
@@ -12,9 +15,12 @@ __all__ = [
     "Averaging",
     "FastdpError",
     "FusedDataParallel",
+    "Monitor",
     "Net",
+    "Prefetcher",
     "Solver",
     "SolverConfig",
+    "environment",
     "fuse",
     "spawn",
 ]

@@ -3,10 +3,11 @@
 The engine that trains is that of a single rank. This counts its steps and does all the talking.
 """
 
+import contextlib
 import dataclasses
 import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class Averager:
         self.backend = Backend(ranks, device, dataclasses.replace(options, shard=False))
         self.steps = [0] * len(optimizers)  # since each one's last average
         self.averages = 0
+        # A Monitor puts its own here, to tell waiting and communication from the update.
+        self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self._module = module
         self._optimizers = optimizers
         self._ranks = ranks
@@ -103,7 +106,8 @@ class Averager:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 if self._ranks.size > 1:
-                    self._exchange(due, stepped)
+                    with self.phase("communication"):
+                        self._exchange(due, stepped)
                 if self.settings.state == "reset":
                     self._reset(stepped)
         except BaseException as error:
@@ -168,7 +172,8 @@ class Averager:
                 array.mul_(self._ranks.size / holders)
 
     def _compare_notes(self, ours: _Report) -> list[_Report]:
-        self._means.meet([h for adopted in self._optimizers for h in adopted.hyperparameters()])
+        with self.phase("waiting"):
+            self._means.meet([h for adopted in self._optimizers for h in adopted.hyperparameters()])
         reports = [pickle.loads(part) for part in self._ranks.all_gather_bytes(pickle.dumps(ours))]
         first = reports[0]
         for rank, report in enumerate(reports):

@@ -1,0 +1,1 @@
+"""Environment, statistics, diagnosis and report."""

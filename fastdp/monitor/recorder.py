@@ -1,0 +1,218 @@
+"""Follows a fused model through its steps, and makes a record of each interval."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from fastdp import _C
+from fastdp.data.batches import count_samples
+from fastdp.monitor import environment, records
+from fastdp.monitor.norms import Norms
+from fastdp.monitor.nvml import Gauge
+from fastdp.monitor.records import Record
+from fastdp.monitor.tally import Scalars, Tally
+from fastdp.monitor.timeline import GpuTimeline, Split, Timeline
+from fastdp.parallel.coordinator import Coordinator
+from fastdp.parallel.hooks import tensors_in
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """One step, as the parts that follow each other:
+
+        data | other | forward (with the loss) | backward | the round's end | other | update | other
+
+    An interval ends when the step after its last begins, so what a script logs, tests or saves
+    after `optimizer.step()` belongs to that step. All ranks end theirs at the same steps.
+    """
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        model: torch.nn.Module,
+        head: Record,
+        send: Callable[[Record], None],
+        gauge: Gauge | None,
+    ) -> None:
+        self.step = 0
+        self.interval: int | None = None
+        self.wants_norms = False
+        self.tally = Tally(time.perf_counter())
+        self._loader: dict[str, Any] = {}
+        # Inside a phase that the script has named, the model's calls are not training steps.
+        self._in_phase = False
+        self._coordinator = coordinator
+        self._model = model
+        self._head = head
+        self._numbers = itertools.count()
+        self._send = send
+        self._gauge = gauge
+        self._steps_seen = 0
+        self._between_steps = True
+        self._norms: Norms | None = None
+        self._device, native = coordinator.backend.device, coordinator.backend.native_device
+        on_cpu = isinstance(native, _C.CpuDevice)
+        self.timeline = Timeline(native) if on_cpu else GpuTimeline(self._device)  # type: ignore[arg-type]
+        # On a CPU the engine's stopwatch takes out the waits, and Python's handling of gradients
+        # is left. On a GPU the stream stands still, and GpuTimeline tells why.
+        self._round_part = "communication" if on_cpu else "waiting"
+        if coordinator.backend.ranks.size == 1:
+            self._round_part = "update" if coordinator.overlap == "update" else "backward"
+
+        optimizers = [adopted.optimizer for adopted in coordinator.optimizers]
+        self._optimizers = optimizers
+        self._handles = [o.register_step_pre_hook(self._before_update) for o in optimizers]
+        self._handles += [o.register_step_post_hook(self._after_update) for o in optimizers]
+        coordinator.observer = self
+        if coordinator.averager:
+            coordinator.averager.phase = self.phase
+
+    def emit(self, kind: str, step: int, body: Record, when: float | None = None) -> None:
+        head = {"version": records.VERSION, "kind": kind, **self._head}
+        head |= {"seq": next(self._numbers), "time": when or time.time(), "step": step}
+        self._send(head | body)
+
+    def emit_test(self, scalars: Scalars) -> None:
+        means, step, when = scalars.means(), self.step, time.time()
+        self.timeline.switch(self.timeline.part)
+        self.timeline.later(lambda: self.emit("test", step, {"scalars": means()}, when))
+
+    def _ends_interval(self, steps_ahead: int) -> bool:
+        if self.interval:
+            return (self.step + steps_ahead) % self.interval == 0
+        # Short at first, so that a short or killed run has something to show.
+        seen = self._steps_seen + steps_ahead
+        return seen <= 10 or (self.step + steps_ahead) % (10 if seen <= 1000 else 100) == 0
+
+    def _begin_step(self) -> None:
+        if not self._between_steps:
+            return
+        self._between_steps = False
+        if self.tally.steps:
+            self.timeline.end_step()
+            if self._ends_interval(0):
+                self._cut()
+        if self.wants_norms and self._ends_interval(1):
+            self._norms = Norms(self._model, keeps=self._head["rank"] == 0)
+
+    def fetch(
+        self, load: Callable[[], T], loader: Any, depth: int | None, draws: bool = False
+    ) -> T:
+        """Times `load`. `depth` is a Prefetcher's; `draws`, that a Solver could not use one."""
+        if self._in_phase:
+            return load()
+        self._begin_step()
+        workers = getattr(loader, "num_workers", None)
+        self._loader = {"prefetched": depth is not None, "workers": workers, "draws": draws}
+        if depth is not None:
+            self.tally.depths.append(depth)
+        self.timeline.switch("data")
+        try:
+            batch = load()
+        finally:
+            self.timeline.switch("other")
+        self.tally.samples += count_samples(batch)
+        return batch
+
+    @contextlib.contextmanager
+    def phase(self, part: str) -> Iterator[None]:
+        outer, was_in_phase = self.timeline.part, self._in_phase
+        self.timeline.switch(part)
+        self._in_phase = True
+        try:
+            yield
+        finally:
+            self._in_phase = was_in_phase
+            self.timeline.switch(outer)
+
+    def before_forward(self) -> None:
+        if not self._in_phase:
+            self._begin_step()
+            self.timeline.switch("forward")
+
+    def after_forward(self, output: Any) -> None:
+        if not self._in_phase:
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(self._on_gradient)
+
+    @torch._disable_dynamo
+    def _on_gradient(self, _: torch.Tensor) -> None:
+        if self.timeline.part != "backward" and not self._in_phase:
+            self.timeline.switch("backward")
+            _at_end_of_backward(self._before_round_ends)
+
+    def _before_round_ends(self) -> None:
+        self.timeline.switch(self._round_part)
+        # The engine's own callback is next in line, and this one goes behind it.
+        _at_end_of_backward(functools.partial(self.timeline.switch, "other"))
+
+    @torch._disable_dynamo
+    def _before_update(self, *_: Any) -> None:
+        self._begin_step()
+        if not self._in_phase:
+            self.timeline.switch("update")
+
+    @torch._disable_dynamo
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not self._in_phase:
+            self.timeline.switch("other")
+        if optimizer is not self._optimizers[-1]:
+            return
+        self.step += 1
+        self._steps_seen += 1
+        self.tally.steps += 1
+        self.tally.lr = self._optimizers[0].param_groups[0].get("lr")
+        self._between_steps = True
+        if self._norms:
+            self.tally.norms, self._norms = self._norms.after_update(), None
+
+    def _cut(self) -> None:
+        tally = self.tally
+        self.tally = Tally(time.perf_counter())
+        seconds = self.tally.began - tally.began
+        if tally.lr is not None and "lr" not in tally.scalars:
+            tally.scalars.add("lr", tally.lr)
+        body: Record = {
+            "steps": tally.steps,
+            "seconds": seconds,
+            "samples_per_second": tally.samples / seconds if tally.samples else None,
+            "queue_depth": sum(tally.depths) / len(tally.depths) if tally.depths else None,
+            "loader": self._loader,
+            "memory_bytes": environment.resident_bytes(),
+        }
+        if self._gauge:
+            memory = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
+            body["gpu"] = self._gauge.take() | {"peak_memory_bytes": memory["peak"]}
+        means, step, when = tally.scalars.means(), self.step, time.time()
+
+        def deliver(split: Split) -> None:
+            body.update(scalars=means(), split=split.parts, least_waiting=split.least_waiting)
+            if self._gauge:
+                body["gpu"]["launch_bound_seconds"] = split.launch_bound
+            if norms := tally.norms():
+                body["norms"] = norms
+            self.emit("interval", step, body, when)
+
+        self.timeline.cut(deliver)
+
+    def close(self, patience: float) -> None:
+        self._coordinator.observer = None
+        if self._coordinator.averager:
+            self._coordinator.averager.phase = contextlib.nullcontext
+        for handle in self._handles:
+            handle.remove()
+        if self._between_steps and self.tally.steps:
+            self.timeline.end_step()
+        self._cut()
+        self.timeline.close(patience)
+
+
+def _at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
