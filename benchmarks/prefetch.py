@@ -14,20 +14,20 @@ from against_ddp import Stack
 
 import fastdp
 
-BATCHES = 50
-ROUNDS = 7
+BATCHES = 40
+ROUNDS = 5
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    model = Stack(6, 768)
+    model = Stack(6, 512)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     model = fastdp.fuse(model, optimizer)
 
     def load(seconds: float) -> Iterator[torch.Tensor]:
         for _ in range(BATCHES):
             time.sleep(seconds)
-            yield torch.randn(32, 768)
+            yield torch.randn(32, 512)
 
     def seconds_per_step(batches: Iterable[torch.Tensor]) -> float:
         start = time.perf_counter()

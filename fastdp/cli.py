@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastdp.errors import FastdpError
 from fastdp.messages import warn_plainly
+from fastdp.monitor.commands import diagnose, env, report
 from fastdp.solver.command import train
 
 
@@ -16,10 +17,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="fastdp", description="Data-parallel training for PyTorch.", allow_abbrev=False
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    summary = "train a net as a Caffe solver file says"
-    _define_train(
-        commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
-    )
+    for name, summary, define in (
+        ("train", "train a net as a Caffe solver file says", _define_train),
+        ("env", "describe this machine and this build", _define_env),
+        ("diagnose", "say what holds a run back, and what to change", _define_diagnose),
+        ("report", "write an HTML page about one or more runs", _define_report),
+    ):
+        define(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
 
     options = vars(parser.parse_args(arguments))
     warn_plainly()
@@ -73,9 +77,39 @@ def _define_train(parser: argparse.ArgumentParser) -> None:
         type=_count,
         help="for slow links: average the weights every K steps, and not the gradients at each",
     )
-    parser.add_argument("--run-dir", metavar="D", type=Path, help="a folder for the log")
+    parser.add_argument(
+        "--run-dir", metavar="D", type=Path, help="a folder for the log and the statistics"
+    )
+    parser.add_argument(
+        "--tensorboard",
+        action="store_true",
+        help="also write TensorBoard's files to the run folder",
+    )
     parser.add_argument(
         "--timing", action="store_true", help="print each layer's time, and the exposed allreduce"
+    )
+
+
+def _define_env(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=env)
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+
+def _define_diagnose(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=diagnose)
+    parser.add_argument("folder", metavar="RUN", type=Path, help="the run's folder")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+
+def _define_report(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=report)
+    parser.add_argument("folders", metavar="RUN", type=Path, nargs="+", help="a run's folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="F",
+        type=Path,
+        help="by default report.html, in the run's folder or, for several runs, here",
     )
 
 

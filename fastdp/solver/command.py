@@ -17,6 +17,9 @@ import torch.distributed as dist
 from fastdp import files
 from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.messages import quoted, warn, warn_plainly
+from fastdp.monitor import diagnosis
+from fastdp.monitor.records import Record
+from fastdp.monitor.run import runs_in
 from fastdp.parallel.launch import spawn
 from fastdp.parallel.options import DEFAULT_TIMEOUT, Averaging
 from fastdp.parallel.torchrun import start_default_group
@@ -35,6 +38,7 @@ class Job:
     run_dir: Path | None
     timing: bool
     averaging: Averaging | None
+    tensorboard: bool
     # One for each rank on this machine.
     devices: list[torch.device]
 
@@ -52,7 +56,10 @@ def train(
     run_dir: Path | None,
     timing: bool,
     average_every: int | None,
+    tensorboard: bool,
 ) -> None:
+    if tensorboard and not run_dir:
+        raise InputError("TensorBoard's files go into the run's folder. Pass --run-dir too.")
     if snapshot_path and weights:
         raise InputError("A snapshot has its own weights. Pass --snapshot or --weights, not both.")
     config = reader.read_file(solver, settings)
@@ -80,7 +87,7 @@ def train(
         files.read(path, 0)
 
     averaging = Averaging(average_every) if average_every else None
-    job = Job(config, snapshots, run_dir, timing, averaging, devices)
+    job = Job(config, snapshots, run_dir, timing, averaging, tensorboard, devices)
     if _is_launched():
         _run_launched(job)
     elif len(devices) == 1:
@@ -190,7 +197,19 @@ def _run(rank: int, world_size: int, device: torch.device, job: Job) -> None:
         torch.cuda.set_device(device)
     net = net_file.build(job.config, rank, world_size)
     net.model.to(device)
-    solver = Solver(job.config, net, job.run_dir, averaging=job.averaging)
+    records: list[Record] = []
+
+    def keep(record: Record) -> None:
+        records.append({key: value for key, value in record.items() if key != "norms"})
+
+    destinations = [keep, *["tensorboard"] * job.tensorboard]
+    solver = Solver(
+        job.config,
+        net,
+        job.run_dir,
+        monitor={"destinations": destinations},
+        averaging=job.averaging,
+    )
     for path in job.snapshots:
         try:
             solver.restore(path)
@@ -205,3 +224,6 @@ def _run(rank: int, world_size: int, device: torch.device, job: Job) -> None:
     solver.solve()
     if solver._timing:
         solver._timing.report()
+    for run in runs_in(records):
+        for line in diagnosis.as_text(diagnosis.diagnose(run)).splitlines():
+            solver._log.info(line)

@@ -2,6 +2,10 @@
 
 Returning replays the current epoch: the generators are set as they were when it began, so the
 loader shuffles as it did then, and the batches already consumed are read and dropped.
+
+A Prefetcher loads ahead, but only where that cannot change a random draw, since all threads share
+the global generators. So an epoch's first batch, for which a loader shuffles, is loaded in turn,
+and so is all of a loader that is seen to draw for a later one.
 """
 
 import itertools
@@ -13,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import InputError
 from fastdp.messages import warn
 from fastdp.solver import archive, randomness
@@ -38,15 +43,31 @@ class Feed:
     _start: dict[str, Any] | None
     _batches: Iterator[Any] | None
 
-    def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
-        self._loader = loader
+    def __init__(self, loader: Iterable[Any], device: torch.device, capacity: int = 4) -> None:
+        self.loader = loader.iterable if isinstance(loader, Prefetcher) else loader
         self._device = device
+        is_at_hand = isinstance(self.loader, list | tuple) and device.type == "cpu"
+        self._capacity = 0 if is_at_hand else capacity
+        self._prefetcher: Prefetcher[Any] | None = None
+        self._probed = False
+        # Whether the loader draws from the global generators in mid-epoch.
+        self.draws = False
         self.seek(None)
+
+    @property
+    def depth(self) -> int | None:
+        """How many batches are ready, or None if none are loaded ahead."""
+        return None if self._prefetcher is None else self._prefetcher.depth
+
+    def rest(self) -> None:
+        """Ends the loading thread. The next batch is found by replay."""
+        if self._prefetcher is not None:
+            self.seek(self.position())
 
     def next(self) -> Any:
         if self._batches is None and self._offset:
             with randomness.preserved(self._device):
-                self._batches = self._replay()
+                self._batches = self._ahead(self._replay())
         if self._batches is not None:
             batch = next(self._batches, _END)
             if batch is not _END:
@@ -59,7 +80,7 @@ class Feed:
         return {
             "epoch": self._epoch,
             "offset": self._offset,
-            "length": length(self._loader),
+            "length": length(self.loader),
             "start": self._start,
         }
 
@@ -69,10 +90,12 @@ class Feed:
         self._epoch = position["epoch"]
         self._offset = position["offset"]
         self._start = position["start"]
-        self._batches = None
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+        self._batches = self._prefetcher = None
         if not same_ranks:
             # The batches are dealt anew, so go on from the same fraction of the epoch.
-            before, now = position["length"], length(self._loader)
+            before, now = position["length"], length(self.loader)
             if before and now:
                 self._offset = -(-self._offset * now // before)
             if self._start:
@@ -80,23 +103,45 @@ class Feed:
 
     def _begin_epoch(self) -> Any:
         # A list is always the same, and may be short enough for this work to show.
-        varies = not isinstance(self._loader, list | tuple)
+        varies = not isinstance(self.loader, list | tuple)
         if varies:
             self._start = {
                 "random": randomness.capture(self._device),
                 "generators": [generator.get_state() for generator in self._generators()],
             }
-        first, self._batches = self._open()
+        first, batches = self._open()
+        self._batches = self._ahead(batches)
         if varies and self._start:
             self._start["fingerprint"] = _fingerprint(first)
         self._offset = 1
         return first
 
+    def _ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The rest of an epoch, loaded ahead once that is known to be safe."""
+        if not self._probed and self._capacity:
+            return self._after_probe(batches)
+        if self.draws or not self._capacity:
+            return batches
+        self._prefetcher = Prefetcher(batches, self._device, self._capacity)
+        return iter(self._prefetcher)
+
+    def _after_probe(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if taken := self._probe(batches):
+            yield from itertools.chain(taken, self._ahead(batches))
+
+    def _probe(self, batches: Iterator[Any]) -> list[Any]:
+        """Takes one batch, if there is one, and notes whether the loader drew for it."""
+        before = randomness.capture(self._device)
+        taken = list(itertools.islice(batches, 1))
+        self._probed |= bool(taken)
+        self.draws |= randomness.has_moved(before, self._device)
+        return taken
+
     def _open(self) -> tuple[Any, Iterator[Any]]:
         for part in self._parts():
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self._epoch)
-        batches = iter(self._loader)
+        batches = iter(self.loader)
         first = next(batches, _END)
         if first is _END:
             raise InputError(
@@ -125,13 +170,23 @@ class Feed:
                 "the resumed run is not exact. If the data is unchanged, give the loader a "
                 "set_epoch(epoch) method that fixes its order."
             )
-        for _ in itertools.islice(batches, self._offset - 1):
+        if self._offset > 1:
+            self._probe(batches)
+        before = randomness.capture(self._device)
+        for _ in itertools.islice(batches, max(self._offset - 2, 0)):
             pass
+        if self._capacity and not self.draws and randomness.has_moved(before, self._device):
+            self.draws = True
+            warn(
+                "The train data draws from the global random generators now and then, so a run "
+                "that loaded it ahead does not resume exactly. Pass prefetch=0 to Net, or give "
+                "the loader a generator of its own."
+            )
         return batches
 
     def _parts(self) -> list[Any]:
         """The loader and the objects in it that decide the order, each once."""
-        parts = [self._loader]
+        parts = [self.loader]
         for part in parts:
             for name in ("sampler", "batch_sampler", "dataset"):
                 inner = getattr(part, name, None)

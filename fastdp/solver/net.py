@@ -29,6 +29,7 @@ class Net:
         lr_mult: Factors on the rate, by glob over parameter names. The last glob that matches
             counts, and 0 freezes the parameter.
         decay_mult: Factors on the weight decay, in the same form.
+        prefetch: How many training batches a thread may load ahead. 0 loads each in its turn.
     """
 
     model: nn.Module
@@ -37,6 +38,7 @@ class Net:
     tests: Sequence[Iterable[Any]] = ()
     lr_mult: Mapping[str, float] = field(default_factory=dict)
     decay_mult: Mapping[str, float] = field(default_factory=dict)
+    prefetch: int = 4
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -54,6 +56,8 @@ class Net:
                     "train and each of tests must yield batches, as a list or DataLoader does; "
                     f"got {type(data).__name__}."
                 )
+        if type(self.prefetch) is not int or self.prefetch < 0:
+            raise InputError(f"prefetch is a number of batches, 0 or more; got {self.prefetch!r}.")
         multipliers(self)
 
     def copy_from(self, path: str | os.PathLike[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 
 def seed(value: int) -> None:
@@ -25,6 +26,12 @@ def capture(device: torch.device) -> dict[str, Any]:
         "python": [version, torch.tensor(words), gaussian],
         "numpy": [kind, torch.from_numpy(keys.astype(np.int64)), *rest],
     }
+
+
+def has_moved(state: dict[str, Any], device: torch.device) -> bool:
+    """Whether anything was drawn since `state` was captured."""
+    pairs = zip(pytree.tree_leaves(state), pytree.tree_leaves(capture(device)), strict=True)
+    return not all(old.equal(new) if torch.is_tensor(old) else old == new for old, new in pairs)
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:

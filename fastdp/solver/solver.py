@@ -1,10 +1,11 @@
 """Solver: the training loop, in Caffe's order of events."""
 
+import contextlib
 import copy
 import math
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from fastdp.solver.log import Log
 from fastdp.solver.net import Net
 from fastdp.solver.optimizer import history_names
 from fastdp.solver.signals import Requests
+from fastdp.solver.statistics import Statistics
 from fastdp.solver.team import Call, Team
 from fastdp.solver.timing import Timing
 from fastdp.solver.trainer import Trainer, device_of
@@ -30,7 +32,8 @@ class Solver:
     Args:
         net: By default, what the Python file that `config.net` names gives. The model is trained
             on the device that it is on.
-        run_dir: A folder for the log.
+        run_dir: A folder for the log and the statistics.
+        monitor: Any of Monitor's `interval`, `norms` and `destinations`.
         fuse_options: The keyword arguments of `fuse`.
 
     Attributes:
@@ -43,13 +46,15 @@ class Solver:
         config: SolverConfig,
         net: Net | None = None,
         run_dir: str | os.PathLike[str] | None = None,
+        *,
+        monitor: Mapping[str, Any] | None = None,
         **fuse_options: Any,
     ) -> None:
         start.check_arguments(config, net)
         if net is None:
             net = net_file.build(config, *start.own_place(fuse_options))
         team = start.team(device_of(net), fuse_options)
-        self._prepare(config, net, run_dir, team.rank, team.size)
+        self._prepare(config, net, run_dir, team.rank, team.size, monitor)
         self._connect(team, fuse_options)
 
     def _prepare(
@@ -59,6 +64,7 @@ class Solver:
         run_dir: str | os.PathLike[str] | None,
         rank: int,
         world_size: int,
+        monitor: Mapping[str, Any] | None = None,
     ) -> None:
         """The part of construction that needs no other rank."""
         self._config = config = copy.deepcopy(config)
@@ -83,7 +89,8 @@ class Solver:
         self._in_iteration = False
         self._timing: Timing | None = None
         self._team: Team | None = None
-        self._trainer = Trainer(config, net)
+        self._statistics = Statistics(self._run_dir, monitor)
+        self._trainer = Trainer(config, net, self._statistics)
         for path in start.initial_weights(config):
             net.copy_from(path)
         net_file.seed(config, rank)
@@ -92,6 +99,8 @@ class Solver:
         config, trainer = self._config, self._trainer
         options = start.agree(team, config, trainer.iteration, trainer.device, fuse_options)
         team.on_rank_0(Call.START, self.iter, self._open_folders)
+        # A script may well name the folder on rank 0 only.
+        self._statistics.wanted = any(team.gather(Call.START, self.iter, self._statistics.wanted))
         stats = trainer.fuse(**options).stats()
         self._team = team
         start.announce(self._log, config, self.net, trainer.device, stats, options.get("averaging"))
@@ -127,7 +136,7 @@ class Solver:
         team.on_rank_0(Call.STEP, self.iter, self._check_snapshots)
         if self.iter >= config.max_iter:
             self._log.info(f"Iteration {self.iter} is not below max_iter: nothing to train.")
-        with self._requests.listening():
+        with self._requests.listening(), self._resting_afterwards():
             stopped = self._run(config.max_iter)
             self._end_period(Call.STEP)
             if (stopped or config.snapshot_after_train) and not self._has_fresh_snapshot:
@@ -138,6 +147,20 @@ class Solver:
             if not stopped and _divides(config.test_interval, self.iter):
                 stopped = self._test() is None
         self._log.info("Optimization stopped early." if stopped else "Optimization Done.")
+
+    @contextlib.contextmanager
+    def _resting_afterwards(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._rest(type(error))
+            raise
+        self._rest()
+
+    def _rest(self, error: type[BaseException] | None = None) -> None:
+        """Ends the threads that load and record. Training on starts new ones."""
+        self._statistics.stop(error)
+        self._trainer.rest()
 
     def test(self) -> list[dict[str, float]]:
         """Returns, for each test set, the mean of each of the loss function's outputs."""
@@ -151,6 +174,7 @@ class Solver:
         """Goes back to a snapshot, or to Caffe's .solverstate. An error changes nothing."""
         kind = self._config.type
         saved = snapshot.read(Path(path), self.net.model, kind, history_names(kind))
+        self._statistics.stop()
         self._trainer.load(saved, self._rank, self._world_size)
         self._latest_snapshot, self._in_iteration = Path(path), False
         self.lr = self.loss = math.nan
@@ -165,6 +189,7 @@ class Solver:
 
     def close(self) -> None:
         """Frees the engine's memory, and leaves `net.model` a plain model."""
+        self._rest()
         if self._trainer.fused:
             self._trainer.fused.close()
         self._team = None
@@ -178,6 +203,7 @@ class Solver:
         """Returns whether a signal stopped it."""
         config, team = self._config, self._connected()
         team.exchange(Call.STEP, self.iter)
+        self._statistics.start(self._trainer.fused, config, self.iter)
         if not self.net.model.training:
             self.net.model.train()
         self._losses.clear()
@@ -216,9 +242,13 @@ class Solver:
             self._log.outputs("Train", {name: value.item() for name, value in outputs.items()})
             self._log.info(f"Iteration {self.iter}, lr = {trainer.rate:g}")
         self._call("on_gradients_ready")
-        trainer.update()
+        with self._statistics.phase("update"):
+            trainer.update()
         self._in_iteration = False
         self.lr, self.loss = trainer.rate, self._losses[-1] if self._losses else self.loss
+        # Under averaging, the mean over ranks may be from some iterations ago.
+        latest = loss if trainer.averager else self.loss
+        self._statistics.log({**outputs, "loss": latest, "lr": self.lr})
         self._log.advance(smoothed, self.lr)
         if self._timing:
             self._timing.end(report=displays)
@@ -244,7 +274,8 @@ class Solver:
             self._unanswered = 0
         losses, self._unshared_losses = self._unshared_losses, []
         requests = self._requests.take() if answers else (False, False)
-        rows, stop, wanted = team.share_losses(self.iter, losses, requests)
+        with self._statistics.phase("waiting" if team.size > 1 else "other"):
+            rows, stop, wanted = team.share_losses(self.iter, losses, requests)
         for iteration, row in enumerate(rows, self.iter + 1 - len(rows)):
             self._require_finite(row, iteration)
             self._smoothed(row)
@@ -280,6 +311,14 @@ class Solver:
 
     def _test(self, interruptible: bool = True) -> list[dict[str, float]] | None:
         """None if a signal stopped it."""
+        with self._statistics.phase("test"):
+            results = self._test_each_set(interruptible)
+            for index, means in enumerate(results or ()):
+                suffix = f" (#{index})" if index else ""
+                self._statistics.log({name + suffix: mean for name, mean in means.items()})
+        return results
+
+    def _test_each_set(self, interruptible: bool) -> list[dict[str, float]] | None:
         config, team, results = self._config, self._connected(), []
         self._end_period(Call.TEST)
         for index, batches in enumerate(self.net.tests):
@@ -313,9 +352,10 @@ class Solver:
     def _snapshot_together(self) -> Path:
         team = self._connected()
         self._end_period(Call.SNAPSHOT)
-        states = team.gather(Call.SNAPSHOT, self.iter, self._trainer.rank_state())
-        self._trainer.optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
-        team.on_rank_0(Call.SNAPSHOT, self.iter, lambda: self._write_snapshot(states))
+        with self._statistics.phase("snapshot"):
+            states = team.gather(Call.SNAPSHOT, self.iter, self._trainer.rank_state())
+            self._trainer.optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
+            team.on_rank_0(Call.SNAPSHOT, self.iter, lambda: self._write_snapshot(states))
         self._latest_snapshot = snapshot.path_at(self._prefix, self.iter)
         return self._latest_snapshot
 

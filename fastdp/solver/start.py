@@ -19,10 +19,7 @@ from fastdp.solver.team import Call, Team
 # These may differ from one rank, or one machine, to the next.
 _LOCAL_FIELDS = ("net", "train_net", "weights", "snapshot_prefix", "device_id", "random_seed")
 # Caffe's fields that have no counterpart here.
-_UNUSED_FIELDS = (
-    *("test_net", "test_net_param", "train_state", "test_state"),
-    *("debug_info", "snapshot_diff"),
-)
+_UNUSED_FIELDS = ("test_net", "test_net_param", "train_state", "test_state", "snapshot_diff")
 
 
 def check_arguments(config: SolverConfig, net: Net | None) -> None:

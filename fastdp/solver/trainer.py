@@ -17,6 +17,7 @@ from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
 from fastdp.solver.optimizer import SolverOptimizer
 from fastdp.solver.snapshot import History, Snapshot
+from fastdp.solver.statistics import Statistics
 
 Outputs = dict[str, torch.Tensor]
 
@@ -24,8 +25,9 @@ Outputs = dict[str, torch.Tensor]
 class Trainer:
     """Local until `fuse`, so that a snapshot can be loaded before the ranks have met."""
 
-    def __init__(self, config: SolverConfig, net: Net) -> None:
+    def __init__(self, config: SolverConfig, net: Net, statistics: Statistics) -> None:
         self._config = config
+        self._statistics = statistics
         self.model = net.model
         self.optimizer = SolverOptimizer(config, net)
         self.device = device_of(net)
@@ -36,7 +38,9 @@ class Trainer:
         self.iteration = 0
         self.rate = 0.0
         self._drops = 0
-        self._feed = Feed(net.train, self.device)
+        # A test must not iterate over a loader that another thread is in.
+        is_tested = any(batches is net.train for batches in net.tests)
+        self._feed = Feed(net.train, self.device, 0 if is_tested else net.prefetch)
         self._has_own_buffers = False
         # torch would round it to the weights' dtype if it were loaded before `fuse`.
         self._waiting_history: History = {}
@@ -57,10 +61,11 @@ class Trainer:
         config, passes = self._config, self._config.iter_size
         self.rate = schedule.rate(config, self.iteration, self._next_drops())
         self.optimizer.set_schedule(self.rate, schedule.momentum(config, self.iteration))
-        self.optimizer.zero_grad()
+        with self._statistics.phase("update"):
+            self.optimizer.zero_grad()
         total: Any = 0.0
         for remaining in reversed(range(passes)):
-            batch = self._feed.next()
+            batch = self._statistics.next_batch(self._feed)
             self.fused.require_backward_grad_sync = not remaining
             with torch.enable_grad(), self.layers.forward():
                 outputs: Outputs = self.fused(batch)
@@ -93,6 +98,10 @@ class Trainer:
                 return float(self.objective(self._feed.next())["loss"])
         finally:
             self._feed.seek(position)
+
+    def rest(self) -> None:
+        """Leaves no thread running."""
+        self._feed.rest()
 
     def rank_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""

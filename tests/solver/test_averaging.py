@@ -154,4 +154,4 @@ def failures(rank, world_size, folder):
 
 def test_failures_reach_every_rank(tmp_path):
     run(failures, 2, tmp_path)
-    assert os.listdir(tmp_path) == ["train.log"]
+    assert sorted(os.listdir(tmp_path)) == ["stats.jsonl", "train.log"]

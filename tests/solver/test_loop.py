@@ -205,7 +205,7 @@ def diverge(rank, world_size, folder):
 def test_loss_that_is_not_finite_stops_every_rank(tmp_path):
     run(diverge, 2, tmp_path)
     assert events(tmp_path).startswith("s2 s4 ")
-    assert sorted(os.listdir(tmp_path))[:-1] == [f"solver_iter_{i}.safetensors" for i in (2, 4)]
+    assert sorted(os.listdir(tmp_path))[:-2] == [f"solver_iter_{i}.safetensors" for i in (2, 4)]
 
 
 def test_snapshot_whose_weights_overflow_the_loss_is_not_called_good():

@@ -158,7 +158,7 @@ def fail_to_write(rank, world_size, folder):
 def test_failure_to_write_reaches_every_rank_and_training_can_go_on(tmp_path):
     (tmp_path / "solver_iter_5.safetensors").mkdir()
     run(fail_to_write, 2, tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["solver_iter_5.safetensors", "train.log"]
+    assert sorted(os.listdir(tmp_path)) == ["solver_iter_5.safetensors", "stats.jsonl", "train.log"]
 
 
 @pytest.mark.parametrize(
