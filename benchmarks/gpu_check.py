@@ -47,7 +47,7 @@ def stages(rehearse: bool, figures: Path) -> list[Stage]:
     native = str(NATIVE / target)
     pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     # Starting CUDA and NCCL takes most of a test's time, and can go on in parallel.
-    workers = min((os.cpu_count() or 1) // 3, 5) if importlib.util.find_spec("xdist") else 0
+    workers = min((os.cpu_count() or 1) // 3, 3) if importlib.util.find_spec("xdist") else 0
     parallel = [*pytest, *(["-n", str(workers)] if workers > 1 else [])]
     files = ("cuda/test_two_ranks.py", "parallel/test_rules.py", "parallel/test_errors.py")
     core = [*parallel, *(f"tests/{name}" for name in files)]
@@ -120,9 +120,13 @@ def run_stage(stage: Stage, log: Path, seconds: float) -> dict[str, Any]:
     start, known = time.monotonic(), log.stat().st_size
     outcome = "passed" if seconds > 0 else "not run: no time left"
     for command in stage.commands:
-        if outcome == "passed":
-            outcome = run_command(command, stage.environment, log, start + seconds)
+        # Only the build's commands depend on each other.
+        if outcome == "passed" or (outcome.startswith("FAILED") and stage.name != "build"):
+            latest = run_command(command, stage.environment, log, start + seconds)
+            outcome = latest if outcome == "passed" else outcome
     output = log.read_bytes()[known:].decode(errors="replace")
+    if stage.name == "sanitizer" and "Device not supported" in output:
+        outcome = "not run: unsupported GPU"
     # From pytest's running commentary, which is there even if it was stopped.
     words = re.findall(
         r"\b(PASSED|FAILED|ERROR|SKIPPED)\b(?=.*\[ *\d+%\])|%\] ([A-Z]{5,7}) ", output

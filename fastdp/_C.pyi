@@ -70,9 +70,14 @@ class Group:
         timeout: float,
         all_gather: Callable[[bytes], list[bytes]],
         log: Callable[[str], object],
+        on_wait: Callable[[float], object] = ...,
     ) -> None: ...
 
+def gave_up(rank: int, timeout: float, awaited: str, /) -> str: ...
+def rank_is_gone(rank: int, waiting_rank: int, reason: str, /) -> str: ...
+
 class Device:
+    def finish(self) -> None: ...
     def check(self) -> None: ...
 
 class CpuDevice(Device):
@@ -134,7 +139,6 @@ class Step:
     def __init__(
         self,
         optimizer: int,
-        edits: int,
         groups: Sequence[Hyper],
         updates: Sequence[tuple[int, ...]],
     ) -> None: ...

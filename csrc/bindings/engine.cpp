@@ -10,9 +10,8 @@ namespace {
 // An Update's fields in order. A tuple of integers is the cheapest thing for Python to build.
 using UpdateRow = std::array<Address, 5 + kMaxStates>;
 
-Step make_step(uint64_t optimizer, uint64_t edits, std::vector<Hyper> groups,
-               const std::vector<UpdateRow>& rows) {
-  Step step{optimizer, edits, std::move(groups), {}};
+Step make_step(uint64_t optimizer, std::vector<Hyper> groups, const std::vector<UpdateRow>& rows) {
+  Step step{optimizer, std::move(groups), {}};
   step.updates.reserve(rows.size());
   for (const UpdateRow& row : rows) {
     step.updates.push_back({static_cast<int>(row[0]),
@@ -46,7 +45,7 @@ void bind_step(py::module_& module) {
       .def("__eq__", &Hyper::operator==, py::is_operator());
 
   py::class_<Step>(module, "Step")
-      .def(py::init(&make_step), "optimizer"_a, "edits"_a, "groups"_a, "updates"_a);
+      .def(py::init(&make_step), "optimizer"_a, "groups"_a, "updates"_a);
 }
 
 }  // namespace
@@ -116,7 +115,7 @@ void bind_engine(py::module_& module) {
       .def("meet", &Engine::meet, WithoutGil())
       .def("fail", &Engine::fail, WithoutGil())
       .def("check", &Engine::check, WithoutGil())
-      .def_property_readonly("intact", &Engine::intact)
+      .def_property_readonly("intact", py::cpp_function(&Engine::intact, WithoutGil()))
       .def_property_readonly("gathers", &Engine::gathers);
 }
 

@@ -21,8 +21,13 @@ class PythonCommunicator final : public Communicator {
   void all_gather(const Buffer& data) override { call("all_gather", data); }
   void broadcast(const Buffer& data) override { call("broadcast", data); }
   void wait() override { call("wait"); }
-  // Gloo cannot be told. The others notice when this process exits.
-  void abort(const std::string&) noexcept override {}
+  void abort(const std::string& reason) noexcept override {
+    try {
+      call("abort", reason);
+    } catch (const std::exception&) {
+      // The others will notice when this process exits.
+    }
+  }
 
  private:
   template <class... Arguments>
@@ -36,7 +41,7 @@ class PythonCommunicator final : public Communicator {
 
 Group make_group(int rank, int size, double timeout,
                  std::function<std::vector<std::string>(py::bytes)> all_gather,
-                 std::function<void(const std::string&)> log) {
+                 std::function<void(const std::string&)> log, std::function<void(double)> on_wait) {
   const auto gather_bytes = [all_gather](const std::string& mine) {
     py::gil_scoped_acquire gil;
     return all_gather(py::bytes(mine));
@@ -45,7 +50,8 @@ Group make_group(int rank, int size, double timeout,
     py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
-  return {rank, size, Seconds(timeout), gather_bytes, std::move(log), check_signals};
+  return {rank,           size,          Seconds(timeout),  gather_bytes,
+          std::move(log), check_signals, std::move(on_wait)};
 }
 
 std::vector<std::string> supported_cpu_kernels() {
@@ -58,9 +64,15 @@ std::vector<std::string> supported_cpu_kernels() {
 
 void bind_transports(py::module_& module) {
   py::class_<Group>(module, "Group")
-      .def(py::init(&make_group), "rank"_a, "size"_a, "timeout"_a, "all_gather"_a, "log"_a);
+      .def(py::init(&make_group), "rank"_a, "size"_a, "timeout"_a, "all_gather"_a, "log"_a,
+           "on_wait"_a = py::cpp_function([](double) {}));
+  module.def("gave_up", [](int rank, double timeout, const std::string& awaited) {
+    return gave_up(rank, Seconds(timeout), awaited);
+  });
+  module.def("rank_is_gone", rank_is_gone);
 
   py::class_<Device, std::shared_ptr<Device>>(module, "Device")
+      .def("finish", &Device::finish, WithoutGil())
       .def("check", &Device::check, WithoutGil());
 
   py::class_<cpu::CpuDevice, Device, std::shared_ptr<cpu::CpuDevice>>(module, "CpuDevice")

@@ -30,7 +30,7 @@ constexpr Field kFields[] = {
 };
 
 // The words of a header. The first that differs is reported, so causes come before their effects.
-enum HeaderWord { kOperation, kPlan, kSubject, kGradients, kSteps, kFirstField };
+enum HeaderWord { kOperation, kPlan, kSubject, kGradients, kSteps, kPending, kFirstField };
 constexpr int64_t kHeaderWords = kFirstField + std::size(kFields);
 
 const char* doing(uint64_t operation) {
@@ -76,6 +76,7 @@ std::string explain_header(const Difference& d) {
       return text(ranks, " are working on different models, optimizers, gradients or buffers. ",
                   "Make the same calls in the same order on every rank.");
     case kGradients:
+    case kPending:
       return text(ranks, " have cleared, clipped or edited .grad differently. ",
                   "Do that on every rank alike.");
     case kSteps:
@@ -136,6 +137,11 @@ Agreement::Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport
       explain_weights_(explainer([plan](const Difference& d) {
         return weights_differ(plan->parameters[d.word], 0, d.rank);
       })),
+      explain_gradients_(explainer([plan](const Difference& d) {
+        return text("the .grad of '", plan->parameters[d.word].name,
+                    "' was edited differently on rank 0 and rank ", d.rank,
+                    ". Edit gradients alike on every rank; seed any noise alike too.");
+      })),
       explain_sparse_(explainer([plan](const Difference& d) {
         return text("on rank ", d.value ? d.rank : 0, ", ",
                     sparse_gradient(plan->parameters[(d.value ? d.value : d.first_value) - 1]));
@@ -152,21 +158,33 @@ void Agreement::on(const Header& header) {
     words[kFirstField + field] = digest.value;
   }
   device_.upload(transport_.report(), words.data(), sizeof words);
+  if (header.pending) {
+    device_.checksum({{reinterpret_cast<const char*>(header.pending),
+                       plan_->size() * size_of(DType::kFloat32), transport_.report() + kPending}});
+  }
   device_.compare(transport_.exchange(kHeaderWords), kHeaderWords, explain_header_);
 }
 
-void Agreement::on_weights(const std::vector<char*>& weights) {
+void Agreement::on_weights(const std::vector<const char*>& weights) {
+  on_checksums(weights, explain_weights_);
+}
+
+void Agreement::on_gradients(const std::vector<const char*>& gradients) {
+  on_checksums(gradients, explain_gradients_);
+}
+
+void Agreement::on_checksums(const std::vector<const char*>& arrays, const Explain& explain) {
   uint64_t* sums = transport_.report();
   std::vector<ChecksumTask> tasks;
   for (int index = 0; index < plan_->size(); ++index) {
     const ParameterSpec& spec = plan_->parameters[index];
-    if (weights[index]) {
-      tasks.push_back({weights[index], spec.count * size_of(spec.dtype), sums + index});
+    if (arrays[index]) {
+      tasks.push_back({arrays[index], spec.count * size_of(spec.dtype), sums + index});
     }
   }
   device_.zero(sums, plan_->size() * kWord);
   device_.checksum(tasks);
-  device_.compare(transport_.exchange(plan_->size()), plan_->size(), explain_weights_);
+  device_.compare(transport_.exchange(plan_->size()), plan_->size(), explain);
 }
 
 std::vector<bool> Agreement::on_offers(const std::vector<int>& parameters,

@@ -1,5 +1,7 @@
 #include "core/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -12,7 +14,8 @@ Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
       transport_(std::move(transport)),
       work_{*plan_, transport_.get(), rank, pending},
       weights_(plan_->size()),
-      gathered_(plan_->buckets.size()) {
+      gathered_(plan_->buckets.size()),
+      process_(getpid()) {
   if (transport_) {
     agreement_.emplace(plan_, *device_, *transport_);
   } else if (plan_->ranks > 1 || plan_->weight_bytes > 0) {
@@ -23,9 +26,14 @@ Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
   }
 }
 
-// Every entry point runs in here. The two refusals at the top change nothing, so they don't stick.
+// Every entry point runs in here. The refusals at the top change nothing, so they don't stick.
 template <class Body>
 auto Engine::guarded(bool in_round, Body body) {
+  if (transport_ && getpid() != process_) {
+    throw TrainingError(
+        "a forked process, such as a loader's worker, cannot train a fused model or read its "
+        "sharded gradients. Run the model there under torch.no_grad().");
+  }
   if (busy_.exchange(true)) {
     throw TrainingError(
         "fastdp was called from a second thread or a signal handler during a "
@@ -64,7 +72,7 @@ auto Engine::guarded(bool in_round, Body body) {
 void Engine::record_failure(std::exception_ptr error, const std::string& reason) {
   if (failure_) return;
   failure_ = std::move(error);
-  if (transport_) transport_->abandon(reason);
+  if (transport_ && getpid() == process_) transport_->abandon(reason);
 }
 
 void Engine::fail(const std::string& reason) {
@@ -158,7 +166,9 @@ void Engine::send_next() {
   for (const Stream lender : round.streams) device_->follow(lender);
   if (transport_) {
     if (round.sent == 0) {
-      agreement_->on({Operation::kBackward, 0, round.carried_digest});
+      Header header{Operation::kBackward, 0, round.carried_digest};
+      if (header.gradients.value != 0) header.pending = work_.pending;
+      agreement_->on(header);
       if (round.overlap == Overlap::kUpdate) agree_on_step(round.step);
     }
     std::vector<SumTask> tasks;
@@ -244,20 +254,28 @@ void Engine::validate(const Step& step) const {
 void Engine::agree_on_step(const Step& step) {
   Header header{Operation::kStep, step.optimizer};
   header.groups = &step.groups;
-  header.gradients.add(step.edits);
+  if (plan_->weight_bytes > 0) header.pending = work_.pending;
+  // An owner reads only its part of a whole gradient, so the ranks' copies must be equal.
+  std::vector<const char*> edited;
   for (const Update& update : step.updates) {
     if (plan_->parameters[update.parameter].role == Role::kLocal) continue;
     header.gradients.add(uint64_t(update.parameter) << 32 | update.group);
+    if (update.gradient && plan_->parameters[update.parameter].role == Role::kSharded) {
+      header.gradients.add(0);
+      edited.resize(plan_->size());
+      edited[update.parameter] = update.gradient;
+    }
     const bool counts = step.groups[update.group].counts_steps();
     header.steps.add_real(counts ? *update.step : *update.step > 0);
   }
   agreement_->on(header);
+  if (!edited.empty()) agreement_->on_gradients(edited);
 
   // A sharded update overwrites the evidence of an edit on one rank, so it cannot wait its turn.
   const bool due = steps_++ % kChecksumPeriod == 0;
   const bool sharded_due = plan_->weight_bytes > 0 && !transport_->compares_replicas();
   if (!due && !sharded_due) return;
-  std::vector<char*> checked = weights_;
+  std::vector<const char*> checked(weights_.begin(), weights_.end());
   for (int parameter = 0; parameter < plan_->size(); ++parameter) {
     const Role role = plan_->parameters[parameter].role;
     if (role == Role::kLocal || (!due && role != Role::kSharded)) checked[parameter] = nullptr;

@@ -23,8 +23,7 @@ enum class Overlap {
 };
 
 struct Step {
-  uint64_t optimizer = 0;  // which one; with `edits`, compared across ranks
-  uint64_t edits = 0;      // in-place changes that the script made to sharded gradients
+  uint64_t optimizer = 0;  // which one, to compare across ranks
   std::vector<Hyper> groups;
   std::vector<Update> updates;
 };
@@ -117,6 +116,7 @@ class Engine {
   int64_t steps_ = 0, gathers_ = 0;
   std::atomic<bool> busy_{false}, updating_{false};
   std::exception_ptr failure_;
+  int process_;
 };
 
 }  // namespace fastdp

@@ -49,6 +49,7 @@ bool Patience::pause(const std::function<std::string()>& awaited) {
   if (waited < next_check_) return false;
   next_check_ = waited + kCheckInterval;
   group_.check_signals();
+  group_.on_wait(waited.count());
   if (waited >= group_.timeout) {
     throw DeadlineError(gave_up(group_.rank, group_.timeout, awaited()));
   }

@@ -20,6 +20,8 @@ struct Group {
   std::function<void(const std::string&)> log = [](const std::string&) {};
   // Throws if the user has pressed Ctrl-C.
   std::function<void()> check_signals = [] {};
+  // Called with the length of a wait so far. Throws if it can tell that the wait will never end.
+  std::function<void(double)> on_wait = [](double) {};
 
   // Collective. If any rank passes a problem, all throw an UnavailableError that quotes it.
   void require_none(const std::string& problem) const;

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fastdp.errors import InputError
 from fastdp.parallel.launch import join_local_group
-from fastdp.parallel.ranks import collective_error
+from fastdp.parallel.waiting import collective_error
 
 if TYPE_CHECKING:
     from fastdp.caffe.solvers import CaffeSolver

@@ -10,7 +10,8 @@ from fastdp import _C
 from fastdp.errors import FastdpError, InputError, UnavailableError
 from fastdp.parallel.gloo import GlooCommunicator
 from fastdp.parallel.options import Options
-from fastdp.parallel.ranks import Ranks, log
+from fastdp.parallel.ranks import Ranks
+from fastdp.parallel.waiting import log
 
 # What to try, in order, for each device type and value of `transport`.
 _CANDIDATES = {
@@ -133,8 +134,8 @@ class Backend:
     def announce(self) -> None:
         if self.ranks.rank != 0 or self.ranks.size == 1:
             return
-        unmet = self.options.transport not in ("auto", self.transport)
-        (log.warning if unmet else log.info)(
+        fell_back = self.transport != _CANDIDATES[self.device.type, self.options.transport][0]
+        (log.warning if fell_back else log.info)(
             "%d ranks, transport %s (%s), shard=%s",
             *(self.ranks.size, self.transport, self._reason, self.shard),
         )

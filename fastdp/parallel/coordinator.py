@@ -1,5 +1,9 @@
 """Ties one model, its optimizers and the engine together, and plans again when they change."""
 
+import atexit
+import functools
+import os
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
@@ -14,14 +18,16 @@ from fastdp.errors import FastdpError, TrainingError
 from fastdp.parallel import survey, updates
 from fastdp.parallel.averaging import Averager
 from fastdp.parallel.backend import Backend
+from fastdp.parallel.buffers import BufferSync
 from fastdp.parallel.hooks import Hooks, in_backward
 from fastdp.parallel.layout import Layout
 from fastdp.parallel.memory import is_dense, overwrite_through
 from fastdp.parallel.optimizer import AdoptedOptimizer
 from fastdp.parallel.options import Options
-from fastdp.parallel.ranks import Ranks, log
+from fastdp.parallel.ranks import Ranks
 from fastdp.parallel.rounds import Rounds
 from fastdp.parallel.sharded_grad import ShardedGrad
+from fastdp.parallel.waiting import log
 
 _OVERLAPS = {"none": _C.Overlap.NONE, "reduce": _C.Overlap.REDUCE, "update": _C.Overlap.UPDATE}
 
@@ -32,6 +38,26 @@ def is_fused(parameters: Iterable[Tensor]) -> bool:
     """Whether an open engine averages any of them."""
     taken = {id(slot.parameter) for other in _open for slot in other.layout.averaged}
     return any(id(parameter) in taken for parameter in parameters)
+
+
+def _drain(device: _C.Device, process: int) -> None:
+    """A GPU may still hold our last step, which the other ranks need in order to finish theirs."""
+    if os.getpid() == process:
+        try:
+            device.finish()
+        except FastdpError as error:
+            log.error("the last step failed: %s", error)
+
+
+@functools.cache
+def _abandon_gpus_after_a_crash() -> None:
+    """Registered after the finalizers, so it runs before them: the others may never come."""
+
+    def abandon() -> None:
+        for coordinator in _open if hasattr(sys, "last_value") else ():
+            coordinator.layout.engine.fail("the script ended with an exception")
+
+    atexit.register(abandon)
 
 
 class Observer(Protocol):
@@ -73,12 +99,18 @@ class Coordinator:
             self.averager = Averager(module, self.optimizers, device, options, ranks)
         self.backend = Backend(ranks.alone() if self.averager else ranks, device, options)
         self._plan(members, new=[m.parameter for m in members if m.shared])
+        self.layout.weights.before_update()  # moves them in
         self._broadcast(survey.shared_buffers(module).values())
+        syncs_buffers = options.forward_sync_buffers and self.backend.ranks.size > 1
+        self._buffers = BufferSync(ranks.rank) if syncs_buffers else None
         for adopted in self.optimizers:
             adopted.install(self)
         if self.averager:
             self.averager.install()
         _open.add(self)
+        self._drain = weakref.finalize(self, _drain, self.backend.native_device, os.getpid())
+        if device.type == "cuda":
+            _abandon_gpus_after_a_crash()
         (self.averager or self).backend.announce()
         self._warn_of_limits(members)
 
@@ -129,26 +161,29 @@ class Coordinator:
     def _has_gradients(self) -> bool:
         return any(slot.parameter.grad is not None for slot in self.layout.averaged)
 
-    def _refresh(self) -> None:
-        """Catches up with whatever the script has changed. Collective if that is the plan."""
+    def require_no_round(self) -> None:
         if self.rounds.active:
             self.layout.engine.fail(
                 "an earlier backward() was interrupted after its gradients had begun to leave. "
                 "Call close() and fuse() again on every rank."
             )
-        self._hooks.reset()
         self.layout.engine.check()
+
+    def _refresh(self, optimizers: Sequence[AdoptedOptimizer]) -> None:
+        """Catches up with changes to the model and to `optimizers`. A new plan is collective."""
+        self.require_no_round()
+        self._hooks.reset()
         self.backend.follow_torch_threads()
-        moved = self.layout.moved()
+        moved = self.layout.weights.moved()
         if (
             not self._has_same_parameters()
             or self.layout.has_thawed()
             or not all(slot.fits(slot.parameter) for slot in moved)
-            or not all(adopted.is_planned() for adopted in self.optimizers)
+            or not all(adopted.is_planned() for adopted in optimizers)
         ):
             self._replan()
         elif moved:
-            self.layout.follow(moved)
+            self.layout.weights.follow(moved)
             self._attach_hooks()  # a change of dtype or device, even undone, drops them
 
     def _has_same_parameters(self) -> bool:
@@ -178,19 +213,31 @@ class Coordinator:
         self._plan(members, new)
 
     def _release(self) -> None:
-        """Takes state, gradients and weights out of the transport's memory."""
-        try:
-            for adopted in self.optimizers:
-                adopted.release_state()
-            self.rounds.release_gradients()
-        finally:
-            self.layout.release_weights()
+        """Takes state and gradients out of the transport's memory."""
+        for adopted in self.optimizers:
+            adopted.release_state()
+        self.rounds.release_gradients()
 
-    def before_forward(self) -> None:
-        if not in_backward():
+    def before_forward(self, synchronise: bool) -> None:
+        """Communicates only for a pass that trains, so that one rank may evaluate alone."""
+        if in_backward():  # the whole model is under activation checkpointing
+            return
+        self.backend.native_device.check()  # a GPU may have failed since the last call
+        with_gradients = torch.is_grad_enabled()
+        if with_gradients:
             if self.observer:
                 self.observer.before_forward()
-            self._refresh()
+            self._refresh(self.optimizers if self.options.overlap == "update" else ())
+            self.rounds.note_held_gradients()
+        if self._buffers and with_gradients and self.module.training:
+            self._buffers.before_training(self._structure.buffers(), self.layout, synchronise)
+        else:
+            self.align_buffers()
+
+    def align_buffers(self) -> None:
+        """Local: takes rank 0's buffers as of the last backward pass."""
+        if self._buffers:
+            self._buffers.before_evaluation()
 
     def after_forward(self, output: Any, synchronise: bool) -> None:
         # First, so that its hooks on the output, and the callbacks they queue, run before ours.
@@ -212,6 +259,9 @@ class Coordinator:
             return
         if self._early:
             self._early.require_stepped()
+        if moved := self.layout.weights.moved():
+            raise updates.broken_promise(f"'{moved[0].name}' has moved since the forward pass")
+        self.layout.weights.before_update()
         self._early = updates.EarlyUpdate(self.optimizers)
         self.rounds.begin(_C.Overlap.UPDATE, self._early.step, self._early.parameters)
 
@@ -219,14 +269,10 @@ class Coordinator:
         self.rounds.finish()
         self._hooks.round_ended()
         if self._early:
+            self.layout.weights.after_update()
             self._early.round_ended()
-        if self.options.forward_sync_buffers and self.backend.ranks.size > 1:
-            overwrite_through(self._structure.buffers(), self._broadcast_buffers)
-
-    def _broadcast_buffers(self, data: Tensor) -> None:
-        carried = data.to(self.backend.device)
-        self.layout.engine.broadcast(carried.data_ptr(), carried.nbytes, self.layout.stream())
-        data.copy_(carried)
+        if self._buffers:
+            self._buffers.after_backward(self._structure.buffers(), self.layout)
 
     def step(self, adopted: AdoptedOptimizer) -> None:
         if in_backward() and self.rounds.active:
@@ -234,10 +280,11 @@ class Coordinator:
                 "optimizer.step() was called during backward(). Call it afterwards; "
                 'overlap="update" is the way to update during backward.'
             )
-        self._refresh()
+        self._refresh(self.optimizers)
         if self._hooks.unreduced and self._has_gradients():
             self._warn_of_bypass()
             self._average_now()
+            self.align_buffers()  # no forward pass may come through the wrapper to do it
         elif self.rounds.has_assigned_gradients():
             self._average_now()
         done = self._early is not None and self._early.confirm(adopted)
@@ -247,7 +294,7 @@ class Coordinator:
     def end_period(self) -> None:
         """Collective under averaging, and else nothing."""
         if self.averager:
-            self._refresh()
+            self._refresh(self.optimizers)
             self.averager.average(self.optimizers)
 
     def _average_now(self) -> None:
@@ -276,6 +323,8 @@ class Coordinator:
                 if isinstance(slot.parameter.grad, ShardedGrad):
                     slot.parameter.grad = None
         self._hooks.detach()
+        self.layout.weights.release()
         for adopted in self.optimizers:
             adopted.uninstall()
         _open.discard(self)
+        self._drain()

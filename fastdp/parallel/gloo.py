@@ -1,6 +1,5 @@
 """Gloo's collectives, behind the interface through which the engine also calls NCCL."""
 
-import secrets
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastdp import _C
+from fastdp.errors import UnavailableError
+from fastdp.parallel.lifetime import spare_in_forks
 from fastdp.parallel.memory import TORCH_DTYPES, bytes_of
-from fastdp.parallel.ranks import Ranks, collective_error
+from fastdp.parallel.ranks import Ranks
 
 
 class GlooCommunicator:
@@ -21,16 +22,21 @@ class GlooCommunicator:
     def __init__(self, ranks: Ranks) -> None:
         # A group of our own keeps the script's collectives from pairing up with ours. It is built
         # directly because new_group() needs even the ranks outside `ranks` to call it.
-        name = ranks.all_gather_bytes(secrets.token_hex(8).encode())[0].decode()
-        assert ranks.group is not None
-        store = dist.PrefixStore(
-            f"fastdp/{name}/", dist.distributed_c10d._get_process_group_store(ranks.group)
-        )
+        if ranks.waiter is None:
+            raise UnavailableError("the process group has no CPU back end; start it with 'gloo'")
+        self._waiter = ranks.waiter
+        # Later than our own deadline, whose error names the rank.
+        timeout = timedelta(seconds=ranks.timeout + 60)
         self._gloo: Any = dist.ProcessGroupGloo(
-            store, ranks.rank, ranks.size, timedelta(seconds=ranks.timeout)
+            ranks.private_store(), ranks.rank, ranks.size, timeout
         )
+        spare_in_forks(self)
         self._rank, self._size = ranks.rank, ranks.size
         self._started: deque[tuple[dist.Work, Callable[[], object] | None]] = deque()
+
+    def _start(self, work: dist.Work, then: Callable[[], object] | None = None) -> None:
+        self._waiter.note_started()
+        self._started.append((work, then))
 
     def _parts(self, data: Tensor) -> Tensor:
         return data.view(self._size, -1)
@@ -47,26 +53,24 @@ class GlooCommunicator:
                 total += other
             self._parts(sent.view(TORCH_DTYPES[dtype]))[self._rank].copy_(total)
 
-        self._started.append((self._gloo.alltoall_base(received, sent, [], []), add_up))
+        self._start(self._gloo.alltoall_base(received, sent, [], []), add_up)
 
     def all_reduce(self, data: _C.Buffer, dtype: _C.DType) -> None:
-        self._started.append(
-            (self._gloo.allreduce([bytes_of(data).view(TORCH_DTYPES[dtype])]), None)
-        )
+        self._start(self._gloo.allreduce([bytes_of(data).view(TORCH_DTYPES[dtype])]))
 
     def all_gather(self, data: _C.Buffer) -> None:
         parts = list(self._parts(bytes_of(data)))
-        self._started.append((self._gloo.allgather([parts], [parts[self._rank]]), None))
+        self._start(self._gloo.allgather([parts], [parts[self._rank]]))
 
     def broadcast(self, data: _C.Buffer) -> None:
-        self._started.append((self._gloo.broadcast([bytes_of(data)]), None))
+        self._start(self._gloo.broadcast([bytes_of(data)]))
 
     def wait(self) -> None:
         while self._started:
             work, then = self._started.popleft()
-            try:
-                work.wait()
-            except RuntimeError as error:
-                raise collective_error(f"on rank {self._rank}, a collective", error) from error
+            self._waiter.wait(work, self._gloo)
             if then:
                 then()
+
+    def abort(self, reason: str) -> None:
+        self._waiter.announce_failure(reason)

@@ -1,6 +1,7 @@
 """Decides, from inside autograd, when a round begins and ends."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from fastdp.parallel.rounds import Arrival, Rounds
 class RoundOwner(Protocol):
     rounds: Rounds
 
+    def require_no_round(self) -> None: ...
     def begin_round(self) -> None: ...
     def finish_round(self) -> None: ...
 
@@ -56,6 +58,10 @@ def _weakly(method: Callable[[], None]) -> Callable[..., None]:
     return disabled
 
 
+def _nothing() -> None:
+    return None
+
+
 class Hooks:
     """A parameter's hook only takes a note, unless it is the first or fills its bucket.
 
@@ -73,8 +79,8 @@ class Hooks:
         self._quiet_for: list[int] = []
         # The latest forward pass asked for averaging, and has not had it.
         self._expected = False
-        # The end-of-backward callback is queued.
-        self._armed = False
+        # The queued end-of-backward callback. It dies with a pass that raises.
+        self._queued: Callable[[], object] = _nothing
         # A backward pass has left gradients that are this rank's alone.
         self.unreduced = False
 
@@ -101,8 +107,8 @@ class Hooks:
         self._quiet_for[:] = [hooks] * len(self._quiet_for)
 
     def reset(self) -> None:
-        """Outside backward. Autograd drops the callback of a pass that raised."""
-        self._armed = False
+        """Outside backward."""
+        self._queued = _nothing
         self._arrivals.clear()
         self._stay_quiet(0)
 
@@ -116,10 +122,12 @@ class Hooks:
     def _arm(self) -> None:
         # The outputs' hooks get here first as a rule. From a parameter's hook under reentrant
         # checkpointing, the callback would run at the end of the inner backward pass.
-        if not self._armed:
+        if self._queued() is None:
+            self._owner.require_no_round()
             self.reset()
-            self._armed = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._on_end)
+            callback = functools.partial(self._on_end)
+            self._queued = weakref.ref(callback)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _take_arrivals(self) -> list[Arrival]:
         # The hook of a parameter that was frozen after the forward pass fires, but adds nothing.
@@ -133,7 +141,7 @@ class Hooks:
             return
         if rounds.active:
             rounds.offer(arrivals)
-        elif self._armed or self._expected:
+        elif self._expected or self._queued():
             self._arm()
             self._owner.begin_round()
             rounds.offer(arrivals)

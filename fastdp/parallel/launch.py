@@ -1,8 +1,17 @@
 """Starts one process per rank on this machine."""
 
+import contextlib
+import multiprocessing
+import multiprocessing.reduction
 import os
-import tempfile
+import signal
+import sys
+import threading
+import time
+import traceback
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -11,7 +20,9 @@ import torch.multiprocessing
 
 from fastdp.errors import InputError, TrainingError
 
+_POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2
+_ORPHAN_SECONDS = 5
 
 
 def _devices(
@@ -58,21 +69,98 @@ def join_local_group(store: dist.Store, rank: int, size: int, device: torch.devi
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
+def _end_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os.kill(os.getpid(), signal.SIGTERM)  # which a solver answers with a snapshot
+    time.sleep(_ORPHAN_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class _StoreFile:
+    """An anonymous file to meet in: no other user or job can find it, and it leaves no trace."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherited, (multiprocessing.reduction.DupFd(self.descriptor),)
+
+
+def _inherited(handle: Any) -> _StoreFile:
+    return _StoreFile(handle.detach())
+
+
 def _run_rank(
     rank: int,
     fn: Callable[..., object],
     args: Sequence[Any],
     devices: list[torch.device],
-    folder: str,
+    file: _StoreFile,
+    reports: Connection,
 ) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
     size, device = len(devices), devices[rank]
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
-    join_local_group(dist.FileStore(os.path.join(folder, "store"), size), rank, size, device)
-    fn(rank, size, *args)
+    try:
+        store = dist.FileStore(f"/proc/self/fd/{file.descriptor}", size)
+        join_local_group(store, rank, size, device)
+        fn(rank, size, *args)
+    except BaseException as error:
+        report = f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+        if isinstance(error, SystemExit):
+            if not isinstance(error.code, str):
+                raise
+            report = error.code
+        with contextlib.suppress(OSError):  # the launcher may be gone
+            reports.send((time.monotonic(), report))
+        sys.exit(1)
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _first_failure(ranks: Sequence[tuple[BaseProcess, Connection]]) -> str | None:
+    """Waits until all have succeeded or one has failed. Later failures are only its echoes."""
+    while True:
+        # Exit codes first: a rank reports before it exits. They are polled, because a killed rank's
+        # workers keep its pipes open.
+        codes = [process.exitcode for process, _ in ranks]
+        failures = []
+        for rank, (code, (_, reports)) in enumerate(zip(codes, ranks, strict=True)):
+            try:
+                if reports.poll():
+                    failures.append(reports.recv())
+                    continue
+            except EOFError:
+                ranks[rank][0].join(_POLL_SECONDS)
+                code = ranks[rank][0].exitcode
+            if code:
+                how = (
+                    f"was killed by {signal.Signals(-code).name}"
+                    if code < 0
+                    else f"exited with code {code}"
+                )
+                failures.append((0.0, f"rank {rank} {how}"))
+        if failures:
+            return str(min(failures)[1])
+        if all(code == 0 for code in codes):
+            return None
+        time.sleep(_POLL_SECONDS)
+
+
+def _end(processes: Sequence[BaseProcess]) -> None:
+    """They get a moment to end by themselves, as they do after Ctrl-C or a peer's failure."""
+    for stop in (BaseProcess.terminate, BaseProcess.kill):
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        for process in processes:
+            stop(process)
+    for process in processes:
+        process.join()
 
 
 def spawn(
@@ -94,20 +182,21 @@ def spawn(
             are enough.
     """
     chosen = _devices(world_size, devices)
-    with tempfile.TemporaryDirectory(prefix="fastdp-") as folder:
-        ranks = torch.multiprocessing.start_processes(
-            _run_rank, (fn, tuple(args), chosen, folder), nprocs=len(chosen), join=False
-        )
-        try:
-            while not ranks.join(grace_period=_GRACE_SECONDS):
-                pass
-        except (
-            torch.multiprocessing.ProcessRaisedException,
-            torch.multiprocessing.ProcessExitedException,
-        ) as error:
-            raise TrainingError(f"rank {error.error_index} failed: {error}") from None
-        finally:
-            for process in ranks.processes:
-                process.join(_GRACE_SECONDS)  # after Ctrl-C, which they got too
-                process.kill()
-                process.join()
+    context = torch.multiprocessing.get_context("spawn")
+    file = _StoreFile(os.memfd_create("fastdp-store"))
+    ranks: list[tuple[BaseProcess, Connection]] = []
+    try:
+        for rank in range(len(chosen)):
+            reports, theirs = context.Pipe(duplex=False)
+            process = context.Process(
+                target=_run_rank, args=(rank, fn, tuple(args), chosen, file, theirs)
+            )
+            process.start()
+            theirs.close()
+            ranks.append((process, reports))
+        failure = _first_failure(ranks)
+    finally:
+        os.close(file.descriptor)
+        _end([process for process, _ in ranks])
+    if failure:
+        raise TrainingError(failure)

@@ -1,5 +1,6 @@
 """One plan in force: the native engine, and where each parameter's weight lies."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from fastdp import _C
 from fastdp.errors import InputError, UnavailableError
 from fastdp.parallel.backend import Backend
-from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, empty_as, is_dense
+from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, is_dense
 from fastdp.parallel.survey import Member
+from fastdp.parallel.weights import Weights
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -33,7 +35,7 @@ class Slot:
         self.state_names = member.state_names
         self.averaged = member.shared and member.trainable
         self.sharded = self.averaged and shard and member.state_names is not None
-        # The weight as planned. Holding it keeps its address from being reused, so a parameter
+        # The weight as last seen. Holding it keeps its address from being reused, so a parameter
         # whose address is unchanged has not been converted or moved.
         self.home = member.parameter.data
         self.reachable = is_plain(self.home) and is_dense(self.home)  # by the kernels
@@ -71,9 +73,23 @@ class Slot:
         return conformed(gradient, self.home)
 
 
+def _place_in_arena(
+    transport: _C.Transport | None,
+    buckets: list[_C.Bucket],
+    placements: list[_C.Placement],
+    slot: Slot,
+) -> Tensor:
+    """Each weight gets a storage of its own, so that saving it writes only its bytes."""
+    assert transport is not None
+    weight, placement = slot.home, placements[slot.index]
+    offset = buckets[placement.bucket].weight_offset + placement.offset * weight.itemsize
+    storage = bytes_of(transport.weights.slice(offset, weight.nbytes)).untyped_storage()
+    return weight.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
+
+
 class Layout:
     def __init__(self, members: Sequence[Member], backend: Backend) -> None:
-        """Collective. Moves the sharded weights into the transport's memory."""
+        """Collective."""
         self.backend = backend
         self.ranks = backend.ranks
         self.stream = backend.stream
@@ -98,7 +114,6 @@ class Layout:
         self.averaged = [slot for slot in self.slots if slot.averaged]
         self.sharded = [slot for slot in self.slots if slot.sharded]
         self._frozen = [slot.parameter for slot in self.slots if not slot.trainable]
-        self._reachable = [slot for slot in self.slots if slot.reachable]
         self.pending = torch.ones(len(self.slots), dtype=torch.float32, device=backend.device)
         self.engine = _C.Engine(
             self.plan,
@@ -107,23 +122,8 @@ class Layout:
             self.ranks.rank,
             self.pending.data_ptr(),
         )
-        for slot in self.sharded:
-            if slot.home.numel():
-                slot.home = self._place_in_arena(slot)
-                slot.parameter.data = slot.home.copy_(slot.parameter.data)
-        self._bind_weights()
-
-    def _place_in_arena(self, slot: Slot) -> Tensor:
-        """Each weight gets a storage of its own, so that saving it writes only its bytes."""
-        assert self.transport is not None
-        weight, placement = slot.home, self.placements[slot.index]
-        offset = self.buckets[placement.bucket].weight_offset + placement.offset * weight.itemsize
-        storage = bytes_of(self.transport.weights.slice(offset, weight.nbytes)).untyped_storage()
-        return weight.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
-
-    def _bind_weights(self) -> None:
-        self._addresses = [slot.home.data_ptr() for slot in self._reachable]
-        self.engine.bind_weights([s.home.data_ptr() if s.reachable else 0 for s in self.slots])
+        place = functools.partial(_place_in_arena, self.transport, self.buckets, self.placements)
+        self.weights = Weights(self.slots, self.engine, place)
 
     def has_master(self, slot: Slot) -> bool:
         return self.backend.options.master_weights and slot.home.dtype != torch.float32
@@ -133,24 +133,3 @@ class Layout:
 
     def has_thawed(self) -> bool:
         return any(parameter.requires_grad for parameter in self._frozen)
-
-    def moved(self) -> list[Slot]:
-        """Those to which the script has given new memory."""
-        if [slot.parameter.data_ptr() for slot in self._reachable] == self._addresses:
-            return []
-        return [s for s in self._reachable if s.parameter.data_ptr() != s.home.data_ptr()]
-
-    def follow(self, moved: Sequence[Slot]) -> None:
-        """Each must still fit its slot."""
-        for slot in moved:
-            if slot.sharded:
-                slot.parameter.data = slot.home.copy_(slot.parameter.data)
-            else:
-                slot.home = slot.parameter.data
-        self._bind_weights()
-
-    def release_weights(self) -> None:
-        """Gives the sharded weights ordinary memory again."""
-        for slot in self.sharded:
-            if slot.parameter.data_ptr() == slot.home.data_ptr():
-                slot.parameter.data = empty_as(slot.home).copy_(slot.home)

@@ -33,7 +33,7 @@ class Means:
 
         After it, the process group can be used without pairing up with the script's own calls.
         """
-        self._meeting.step(_C.Step(0, 0, settings, []), self.backend.stream())
+        self._meeting.step(_C.Step(0, settings, []), self.backend.stream())
         if self.backend.device.type == "cuda":
             torch.cuda.current_stream(self.backend.device).synchronize()
             self.check()
@@ -73,7 +73,7 @@ class Means:
         engine, stream = self._engine([t.numel() for t in tensors], purpose), self.backend.stream()
         self.backend.follow_torch_threads()
         offers = [(i, _C.Offer.GRADIENT.value, t.data_ptr(), stream) for i, t in enumerate(tensors)]
-        engine.begin_backward(_C.Overlap.REDUCE, [], _C.Step(0, 0, [], []))
+        engine.begin_backward(_C.Overlap.REDUCE, [], _C.Step(0, [], []))
         engine.offer(offers[::-1])  # buckets fill from the end
         engine.finish_backward(stream)
 

@@ -1,7 +1,7 @@
 """Tensors as the kernels see them: one dense run of elements in the parameter's own order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -59,10 +59,16 @@ def conformed(tensor: Tensor, weight: Tensor, dtype: torch.dtype | None = None) 
     return empty_as(weight, dtype).copy_(tensor)
 
 
-def overwrite_through(tensors: Iterable[Tensor], exchange: Callable[[Tensor], None]) -> None:
-    """Joins the tensors into a few runs of bytes, lets `exchange` change each, and copies back.
+def tensors_over(tensor: Tensor) -> int:
+    """How many tensors use this one's storage, itself included."""
+    storage = tensor.untyped_storage()  # which counts too
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
-    It goes through `.data`, so a backward pass that saved one of them is not invalidated.
+
+def joined_by_kind(tensors: Iterable[Tensor]) -> Iterator[tuple[list[Tensor], Tensor]]:
+    """Batches of one dtype and device, each with a copy of its elements in one run.
+
+    A batch holds `.data`, so writing to it does not upset a backward pass that saved the tensor.
     """
     kinds: dict[tuple[torch.dtype, torch.device], list[list[Tensor]]] = defaultdict(lambda: [[]])
     filled: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
@@ -75,11 +81,19 @@ def overwrite_through(tensors: Iterable[Tensor], exchange: Callable[[Tensor], No
             filled[kind] = 0
         kinds[kind][-1].append(tensor.data)
         filled[kind] += tensor.nbytes
-    with torch.inference_mode():  # which may also write to buffers that were made in that mode
-        for batches in kinds.values():
-            for batch in batches:
-                joined = torch.cat([tensor.reshape(-1) for tensor in batch])
-                exchange(joined.view(torch.uint8))
-                parts = torch._utils._unflatten_dense_tensors(joined, batch)
-                for tensor, part in zip(batch, parts, strict=True):
-                    tensor.copy_(part)
+    for batches in kinds.values():
+        for batch in batches:
+            joined = torch._utils._flatten_dense_tensors(batch)
+            yield batch, joined.clone() if len(batch) == 1 else joined  # one is not copied
+
+
+def split_back(joined: Tensor, batch: list[Tensor]) -> list[Tensor]:
+    return list(torch._utils._unflatten_dense_tensors(joined, batch))
+
+
+def overwrite_through(tensors: Iterable[Tensor], exchange: Callable[[Tensor], None]) -> None:
+    """Joins the tensors into a few runs of bytes, lets `exchange` change each, and copies back."""
+    for batch, joined in joined_by_kind(tensors):
+        exchange(joined.view(torch.uint8))
+        with torch.inference_mode():  # which may also write to buffers that were made in that mode
+            torch._foreach_copy_(batch, split_back(joined, batch))

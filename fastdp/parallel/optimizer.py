@@ -140,6 +140,7 @@ class AdoptedOptimizer:
         if self.rule:
             self.state.consolidate()
             self.state.fill_in(self.optimizer.state)
+            self.state.drop_placeholders()
 
     def uninstall(self) -> None:
         """Leaves the optimizer as torch's own `step` needs it."""

@@ -1,8 +1,8 @@
 """The process group, as used for setting up. Steps themselves go through the transport."""
 
 import copy
-import logging
 import os
+import secrets
 from datetime import timedelta
 
 import torch
@@ -10,27 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastdp import _C
-from fastdp.errors import DeadlineError, InputError, TrainingError
+from fastdp.errors import InputError
 from fastdp.parallel.torchrun import start_default_group
-
-log = logging.getLogger("fastdp")
-
-
-def collective_error(what: str, error: RuntimeError) -> DeadlineError | TrainingError:
-    """Our error for one of torch.distributed's."""
-    if "timed out" in str(error).lower():
-        return DeadlineError(
-            f"{what} timed out waiting for another rank. Every rank must make the same calls. If "
-            f"one is only slow, raise fuse(timeout=). torch.distributed says: {error}"
-        )
-    return TrainingError(
-        f"{what} failed, most likely because another rank has exited: see its output. "
-        f"torch.distributed says: {error}"
-    )
+from fastdp.parallel.waiting import Waiter, collective_error, log
 
 
 class Ranks:
-    """The given group; else the default one; else torchrun's, started here; else one rank."""
+    """The given group; else the default one; else torchrun's, started here; else one rank.
+
+    Making one is collective.
+    """
 
     purpose = "fastdp's set-up"  # for error messages
 
@@ -44,21 +33,36 @@ class Ranks:
             raise InputError(f"process_group is {group!r}. Pass a group that this rank is in.")
         self.group = group
         self.timeout = timeout
+        self._on_cpu = device.type == "cpu"
         self.rank = group.rank() if group else 0
         self.size = group.size() if group else 1
         # Where tensors must be for this group to carry them.
         self._wire = torch.device("cpu")
         if group and "cpu:" not in dist.get_backend_config(group):
             self._wire = device if device.type == "cuda" else torch.device("cuda")
+        self.waiter: Waiter | None = None
+        if group and self.size > 1 and self._wire.type == "cpu":
+            self.waiter = Waiter(self.private_store(), group, timeout)
+
+    def private_store(self) -> dist.Store:
+        """Collective: a part of the group's store that no other engine or restart has used."""
+        assert self.group is not None
+        name = self.all_gather(torch.tensor([secrets.randbits(63)], device="cpu"))[0].item()
+        store = dist.distributed_c10d._get_process_group_store(self.group)
+        return dist.PrefixStore(f"fastdp/{name}/", store)
 
     def alone(self) -> "Ranks":
         """This rank as a world of its own."""
         alone = copy.copy(self)
-        alone.group, alone.rank, alone.size = None, 0, 1
+        alone.group, alone.rank, alone.size, alone.waiter = None, 0, 1, None
         return alone
 
     def native(self) -> _C.Group:
-        return _C.Group(self.rank, self.size, self.timeout, self.all_gather_bytes, log.warning)
+        # A GPU's host runs ahead, so where it is says nothing of what it has sent.
+        on_wait = self.waiter.on_wait if self.waiter and self._on_cpu else float
+        return _C.Group(
+            self.rank, self.size, self.timeout, self.all_gather_bytes, log.warning, on_wait
+        )
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor of this shape, on the CPU."""
@@ -83,6 +87,8 @@ class Ranks:
 
     def _wait(self, work: dist.Work | None) -> None:
         assert work is not None
+        if self.waiter:
+            return self.waiter.wait(work, self.group)
         try:
             work.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:

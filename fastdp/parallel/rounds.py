@@ -1,20 +1,23 @@
 """One round of averaging: lends each `.grad` to the engine, and puts the result in its place."""
 
+import functools
 import sys
 from collections.abc import Collection
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdp import _C
 from fastdp.parallel.layout import Layout, Slot
-from fastdp.parallel.memory import empty_as
+from fastdp.parallel.memory import empty_as, tensors_over
 from fastdp.parallel.sharded_grad import ShardedGrad, is_consumed, whole
 from fastdp.parallel.shards import CONSUMED, OVERWRITTEN, Cell, Shards
 
 # A parameter whose gradient is ready, and the stream that made it.
 Arrival = tuple[Slot, int]
 
-_NO_STEP = _C.Step(0, 0, [], [])
+_NO_STEP = _C.Step(0, [], [])
 _NOTHING, _GRADIENT, _SPARSE = (
     _C.Offer.NOTHING.value,
     _C.Offer.GRADIENT.value,
@@ -25,6 +28,19 @@ _NOTHING, _GRADIENT, _SPARSE = (
 def _holders(grads: dict[int, ShardedGrad], index: int) -> int:
     """References from Python and from C++. Only a change in the number means anything."""
     return sys.getrefcount(grads[index]) + int(grads[index]._use_count())  # type: ignore[attr-defined]
+
+
+def _references(parameter: Tensor) -> int:
+    """To a plain `.grad` and its memory. Only a change in the number means anything."""
+    grad = parameter.grad
+    return sys.getrefcount(grad) + int(grad._use_count()) + tensors_over(grad)  # type: ignore[arg-type, union-attr]
+
+
+@functools.cache
+def _references_when_unheld() -> int:
+    parameter = torch.zeros(1, device="cpu")
+    parameter.grad = torch.zeros(1, device="cpu")
+    return _references(parameter)
 
 
 class Rounds:
@@ -42,6 +58,8 @@ class Rounds:
         self._unheld = 0
         for slot in layout.sharded:
             self._renew(slot)
+        # Plain gradients of sharded parameters that the script holds, or has views of.
+        self._held: dict[Slot, Tensor] = {}
         # This round's: the tensors lent so far, by parameter; None for one that had nothing.
         self._lent: dict[int, Tensor | None] = {}
         self._settled = 0
@@ -60,6 +78,17 @@ class Rounds:
             return grad.cell
         return None
 
+    def note_held_gradients(self) -> None:
+        """Before backward. These must get the average written into them, as under DDP."""
+        self._held = {}
+        for slot in [s for s in self.layout.sharded if type(s.parameter.grad) is Tensor]:
+            parameter: Any = slot.parameter  # a name for its gradient would be one more reference
+            unheld = _references_when_unheld() + (
+                self._grads[slot.index].cell.whole is parameter.grad
+            )
+            if slot.fits(parameter.grad) and _references(parameter) > unheld:
+                self._held[slot] = parameter.grad
+
     def has_assigned_gradients(self) -> bool:
         """An owner would read only its part of a tensor that the script put in a sharded `.grad`.
 
@@ -68,7 +97,8 @@ class Rounds:
         own = self._grads
         for slot in [s for s in self.layout.sharded if s.parameter.grad is not own[s.index]]:
             grad = slot.parameter.grad
-            if grad is not None and not self.own_cell(slot, grad) and not is_consumed(grad):
+            ours = grad is self._held.get(slot) or self.own_cell(slot, grad) or is_consumed(grad)
+            if grad is not None and not ours:
                 return True
         return False
 
@@ -76,26 +106,33 @@ class Rounds:
         self, overlap: _C.Overlap, step: _C.Step = _NO_STEP, consumed: Collection[int] = ()
     ) -> None:
         """With Overlap.UPDATE, `step` updates the parameters whose indices are `consumed`."""
-        carried = []
+        carried, continued = [], set()
         for slot in self.layout.averaged:
             grad = slot.parameter.grad
-            if type(grad) is not ShardedGrad:
+            if grad is None:
                 continue
-            cell = self.own_cell(slot, grad)
-            if cell and cell.can_carry():
-                carried.append(slot.index)
-            else:
-                slot.parameter.grad = grad.cell.value()
-        grad = None  # not a holder
-        kept = set(carried)
+            if type(grad) is ShardedGrad:
+                cell = self.own_cell(slot, grad)
+                if cell and cell.shares_are_current():
+                    carried.append(slot.index)
+                    continued.add(slot.index)
+                    cell.whole = None
+                    continue
+                grad = slot.parameter.grad = grad.cell.value()
+            # Under DDP this would be the same tensor as before, so whoever holds ours may keep it.
+            if slot.sharded and grad is self._grads[slot.index].cell.whole:
+                continued.add(slot.index)
+        self._held = {
+            slot: grad for slot, grad in self._held.items() if slot.parameter.grad is grad
+        }
         for slot in self.layout.sharded:
             index = slot.index
-            if index not in kept and _holders(self._grads, index) > self._unheld:
+            if index not in continued and _holders(self._grads, index) > self._unheld:
                 self._renew(slot)
             cell = self._grads[index].cell
-            cell.whole, cell.edited = None, False
-            if index not in kept:
-                cell.addend = None
+            if index not in continued or cell.whole is not None:
+                cell.whole = self._held.get(slot)
+                cell.addend, cell.edited = None, cell.whole is not None
 
         self._engine.begin_backward(overlap, carried, step)
         self.shards.round_began()
@@ -136,7 +173,7 @@ class Rounds:
         """Frees packed gradients at once, so the next layer's can reuse memory that is in cache."""
         for slots in self._in_bucket[self._settled : buckets]:
             for slot in slots:
-                packed = slot.sharded or slot.index in self._consumed
+                packed = (slot.sharded and slot not in self._held) or slot.index in self._consumed
                 if packed and slot.parameter.grad is not None:
                     self._lent[slot.index] = None
                     self._place_result(slot)
@@ -164,6 +201,9 @@ class Rounds:
         for index in used_elsewhere:
             self._place_result(self.layout.slots[index])
         self.shards.round_ended()
+        for slot, grad in self._held.items():
+            if slot.index not in self._consumed:
+                self._engine.read_gradient(slot.index, grad.data_ptr(), self._stream())
 
     def release_gradients(self) -> None:
         """Makes every `.grad` a plain tensor. Collective unless the transport is one-sided."""

@@ -99,7 +99,6 @@ def _run_on_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         for grad in tree_leaves(given):
             if isinstance(grad, ShardedGrad):
                 grad.cell.edited = True
-                grad.cell.shards.edits += 1
                 if result is grad.cell.whole:
                     result = grad
     return result
@@ -124,7 +123,7 @@ def _norms(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None 
     if ord != 2 or any(tensor.dtype != tensors[0].dtype for tensor in tensors):
         return NotImplemented
     norms: dict[int, Tensor] = {}
-    for shards, positions, cells in _by_shards(tensors, lambda cell: cell.is_in_shards):
+    for shards, positions, cells in _by_shards(tensors, Cell.is_in_shards):
         if shards:
             found = shards.norms(cells).to(dtype or tensors[0].dtype).unbind()
         else:
@@ -177,17 +176,13 @@ def _for_one(for_all: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_and_unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    for shards, positions, cells in _by_shards(tensors, lambda cell: cell.is_in_shards):
+    for shards, positions, cells in _by_shards(tensors, Cell.is_in_shards):
         if shards:
             found_inf.masked_fill_(~shards.norms(cells).isfinite().all(), 1)
             shards.scale(cells, inverse_scale.reshape(()))
-            continue
-        # As a scaling of its own, so that a rank that has read the gradient counts the same edits.
-        others = [tensors[i] for i in positions]
-        torch._amp_foreach_non_finite_check_and_unscale_(
-            [whole(tensor) for tensor in others], found_inf, torch.ones_like(inverse_scale)
-        )
-        _scale_all(others, inverse_scale)
+        else:
+            others = [whole(tensors[i]) for i in positions]
+            torch._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse_scale)
 
 
 def _accumulate(grad: Tensor, other: Any, *, alpha: float = 1) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import TrainingError
-from fastdp.parallel.memory import empty_as
+from fastdp.parallel.memory import empty_as, flat
 
 if TYPE_CHECKING:
     from fastdp.parallel.layout import Layout, Slot
@@ -32,7 +32,7 @@ class Shards:
 
     def __init__(self, layout: "Layout") -> None:
         self.layout = layout
-        self.edits = 0  # in-place operations by the script, which must be alike on every rank
+        self._scaled = False
         self._squares: Tensor | None = None
         self._selections: dict[tuple[int, ...], Tensor] = {}
 
@@ -40,9 +40,9 @@ class Shards:
         self._squares = None
 
     def round_ended(self) -> None:
-        if self.edits:
+        if self._scaled:
             self.layout.pending.fill_(1)
-        self.edits = 0
+        self._scaled = False
 
     def _select(self, cells: Sequence["Cell"]) -> Tensor:
         """Cached, because sending indices to a GPU makes the host wait."""
@@ -66,12 +66,21 @@ class Shards:
         return (self._squares.sqrt() * layout.pending.abs())[self._select(cells)]
 
     def scale(self, cells: Sequence["Cell"], factor: Tensor | float) -> None:
-        self.edits += len(cells)
+        if len(set(cells)) < len(cells):  # one that is listed twice is scaled twice
+            for cell in cells:
+                self.scale([cell], factor)
+            return
+        # A copy that was only read must stay just what a rank that reads later would get.
+        read = {cell for cell in cells if cell.whole is not None and cell.shares_are_current()}
+        self._scaled = True
         self.layout.pending[self._select(cells)] *= factor
         for cell in cells:
-            for part in (cell.whole, cell.addend):
-                if part is not None:
-                    part.mul_(factor)
+            if cell.addend is not None:
+                cell.addend.mul_(factor)
+            if cell in read:
+                cell.refresh()
+            elif cell.whole is not None:
+                cell.whole.mul_(factor)
 
 
 class Cell:
@@ -84,55 +93,56 @@ class Cell:
         self.slot = slot
         # What autograd has added on this rank since the last round.
         self.addend: Tensor | None = None
-        # The gathered value, once something has needed it. From then on it is the truth.
+        # The gathered value, once something has needed it. The script may write to it.
         self.whole: Tensor | None = None
         self.edited = False
         # Why the shares cannot be read, if so.
         self.refusal: str | None = None
 
-    @property
-    def is_in_shards(self) -> bool:
-        return self.whole is None and self.addend is None and self.refusal is None
+    def shares_are_current(self) -> bool:
+        """Whether the shares and the addend still give the value.
 
-    def _gather(self) -> Tensor:
+        All ranks must answer alike, even if only one has read the gradient. A reader may have
+        written through a view, which only a comparison can show.
+        """
+        if self.whole is None or self.refusal:
+            return self.refusal is None
+        if not self.edited and self.shards.layout.one_sided:
+            found, expected = (flat(t).view(torch.uint8) for t in (self.whole, self._gather()))
+            self.edited = not torch.equal(found, expected)
+            return not self.edited
+        return False
+
+    def is_in_shards(self) -> bool:
+        return self.addend is None and self.shares_are_current()
+
+    def _gather(self, into: Tensor | None = None) -> Tensor:
         if self.refusal:
             raise TrainingError(self.refusal.format(self.slot.name))
         layout = self.shards.layout
         with torch.inference_mode(False):
-            whole = empty_as(self.slot.home)
+            whole = empty_as(self.slot.home) if into is None else into
         layout.engine.read_gradient(self.slot.index, whole.data_ptr(), layout.stream())
-        return whole
+        return whole if self.addend is None else whole.add_(self.addend)
+
+    def refresh(self) -> None:
+        self._gather(into=self.whole)
 
     def value(self) -> Tensor:
         if self.whole is None:
             self.whole = self._gather()
-        if self.addend is not None:
-            self.whole.add_(self.addend)
-            self.addend, self.edited = None, True
         return self.whole
 
     def assign(self, value: Tensor) -> None:
         self.whole, self.addend, self.edited = value, None, True
 
     def accumulate(self, gradient: Tensor) -> None:
-        if self.refusal and self.whole is None:
-            raise TrainingError(self.refusal.format(self.slot.name))
+        if not self.shares_are_current():
+            self.value().add_(gradient)
+            return
         if self.addend is None:
             self.addend = empty_as(self.slot.home).copy_(gradient)
         else:
             self.addend.add_(gradient)
-
-    def can_carry(self) -> bool:
-        """Whether the next round may add to the shares, which is so unless they are out of date.
-
-        All ranks must answer alike, even if only one has read the gradient. A reader may have
-        written through a view, which only a comparison can show.
-        """
-        if self.whole is None:
-            return self.refusal is None
-        if self.edited or self.refusal or not self.shards.layout.one_sided:
-            return False
-        # Scaling rounds the shares' factor and the gathered copy a little differently.
-        limits = torch.finfo(self.whole.dtype)
-        rounding = 4 * limits.eps if self.shards.edits else 0
-        return torch.allclose(self.whole, self._gather(), rounding, rounding * limits.tiny, True)
+        if self.whole is not None:
+            self.refresh()

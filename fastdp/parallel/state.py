@@ -228,6 +228,10 @@ class State:
             for placeholder in ours:
                 self._consolidated[placeholder.slot.index] = self._assemble(placeholder, states)
 
+    def drop_placeholders(self) -> None:
+        """They refer back to us, which would keep the shards' memory until a garbage collection."""
+        self._placeholders.clear()
+
     def fill_in(self, entries: dict[Any, Any]) -> None:
         """Replaces the placeholders among `entries` with what they stand for."""
         for key, entry in list(entries.items()):

@@ -23,7 +23,7 @@ def run_step(adopted: AdoptedOptimizer, rounds: Rounds, skip_averaged: bool) -> 
                 continue
             cell = rounds.own_cell(slot, grad)
             address = 0
-            if cell is None or not cell.is_in_shards:
+            if cell is None or not cell.is_in_shards():
                 grad = whole(grad)
                 lent.append(grad if slot.fits(grad) else slot.conform(grad))
                 address = lent[-1].data_ptr()
@@ -31,8 +31,10 @@ def run_step(adopted: AdoptedOptimizer, rounds: Rounds, skip_averaged: bool) -> 
             updated.append(slot.parameter)
     if adopted.rule:
         adopted.state.commit()
-    step = _C.Step(adopted.number, rounds.shards.edits, adopted.hyperparameters(), updates)
-    rounds.layout.engine.step(step, rounds.layout.stream())
+    layout = rounds.layout
+    layout.weights.before_update()
+    layout.engine.step(_C.Step(adopted.number, adopted.hyperparameters(), updates), layout.stream())
+    layout.weights.after_update()
     # So that autograd notices a step between a forward pass and its backward pass.
     torch.autograd.graph.increment_version(updated)
 
@@ -54,13 +56,13 @@ class EarlyUpdate:
                     if idle or not slot.averaged:
                         continue
                     if slot.optimizers > 1:
-                        raise _broken_promise(f"parameter '{slot.name}' is in two optimizers")
+                        raise broken_promise(f"parameter '{slot.name}' is in two optimizers")
                     candidates.append(slot)
                     updates.append((slot.index, number, 0, *adopted.state.addresses(slot, names)))
             adopted.state.commit()
             self._awaiting[adopted] = adopted.hyperparameters(), candidates
             groups += self._awaiting[adopted][0]
-        self.step = _C.Step(len(optimizers), 0, groups, updates)
+        self.step = _C.Step(len(optimizers), groups, updates)
         self.parameters = {update[0] for update in updates}
 
     def round_ended(self) -> None:
@@ -75,7 +77,7 @@ class EarlyUpdate:
 
     def require_stepped(self) -> None:
         if self._awaiting:
-            raise _broken_promise(
+            raise broken_promise(
                 "a second backward() came before optimizer.step(). Accumulate under no_sync()"
             )
 
@@ -85,17 +87,17 @@ class EarlyUpdate:
             return False
         groups, slots = self._awaiting.pop(adopted)
         if groups != adopted.hyperparameters():
-            raise _broken_promise(
+            raise broken_promise(
                 "the optimizer's settings changed between backward() and step(). Set them earlier"
             )
         for slot in slots:
             if not is_consumed(slot.parameter.grad):
-                raise _broken_promise(f"the .grad of '{slot.name}' was changed before step()")
+                raise broken_promise(f"the .grad of '{slot.name}' was changed before step()")
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         return True
 
 
-def _broken_promise(what: str) -> TrainingError:
+def broken_promise(what: str) -> TrainingError:
     return TrainingError(
         f'overlap="update" changes the weights during backward(), but {what}. '
         'overlap="reduce" has no such limit.'

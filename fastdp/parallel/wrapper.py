@@ -41,6 +41,7 @@ class FusedDataParallel(DistributedDataParallel):
         self.output_device = self.device.index if move_inputs else None
         self.find_unused_parameters = True
         self.static_graph = False
+        self.forward_sync_buffers = coordinator.options.forward_sync_buffers
         # torch.compile reads this, and refuses less than 1 MiB.
         self.bucket_bytes_cap = max(coordinator.backend.bucket_cap_bytes, 1 << 20)
 
@@ -60,9 +61,8 @@ class FusedDataParallel(DistributedDataParallel):
         if self.device_ids and (inputs or kwargs):
             (inputs,), (kwargs,) = _to_kwargs(inputs, kwargs, self.device, False)
         outer, coordinator = DistributedDataParallel._active_ddp_module, self._coordinator
-        # Without gradients nothing is communicated, so one rank may evaluate alone.
-        if coordinator and torch.is_grad_enabled():
-            coordinator.before_forward()
+        if coordinator:
+            coordinator.before_forward(self.require_backward_grad_sync)
             # This has torch.compile split its graph by bucket, so that some can leave early.
             if coordinator.backend.transport in ("nccl", "gloo") and coordinator.overlap != "none":
                 DistributedDataParallel._active_ddp_module = self
@@ -86,6 +86,14 @@ class FusedDataParallel(DistributedDataParallel):
         """
         if self._coordinator:
             self._coordinator.end_period()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._coordinator and not self._coordinator.layout.engine.intact:
+            raise TrainingError(
+                "an update was interrupted, so the weights may be a mix of two steps. Save "
+                "between steps, and after an error resume from the last checkpoint."
+            )
+        return super().state_dict(*args, **kwargs)
 
     def stats(self) -> dict[str, Any]:
         """What this rank's engine has chosen and done. docs/api.md lists the keys."""
@@ -141,6 +149,9 @@ class FusedDataParallel(DistributedDataParallel):
     _register_builtin_comm_hook = _register_buffer_comm_hook = register_comm_hook
     _register_fused_optim = register_comm_hook
     join_hook = join
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
 
     def _set_static_graph(self) -> None:
         """Only a hint to DDP, and fastdp has no use for it."""
@@ -228,7 +239,7 @@ def fuse(
             By default, only on CPUs of one machine, where no script can tell.
         overlap: What runs during backward: "reduce", "none", or "update" (the whole step).
         bucket_cap_mb: The size at which a bucket of gradients is full.
-        forward_sync_buffers: Whether rank 0's buffers replace the others' after each backward.
+        forward_sync_buffers: Whether rank 0's buffers replace the others' before each forward.
         master_weights: Whether bf16 and fp16 parameters are updated through an fp32 copy.
         timeout: The longest wait for another rank, in seconds. By default 30 minutes.
         averaging: Average the weights every few steps, and not the gradients at each.

@@ -5,8 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fastdp import files
-from fastdp.errors import FastdpError, InputError, TrainingError
+from fastdp.errors import FastdpError, InputError
 from fastdp.messages import quoted, warn, warn_plainly
 from fastdp.monitor import diagnosis
 from fastdp.monitor.records import Record
@@ -158,35 +156,20 @@ def _spawn(job: Job) -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child.pid or os.getpid(), number)
 
-    with signals.handled_by(forward), tempfile.TemporaryDirectory(prefix="fastdp-") as folder:
-        first_failure = Path(folder, "failure")
-        try:
-            spawn(_run_spawned, (job, first_failure), devices=job.devices)
-        except TrainingError as error:
-            # A rank that was killed has written nothing, and the others only saw it go.
-            if "exit code" not in str(error) or not first_failure.exists():
-                raise
-            raise TrainingError(first_failure.read_text()) from None
+    with signals.handled_by(forward):
+        spawn(_run_spawned, (job,), devices=job.devices)
 
 
-def _run_spawned(rank: int, world_size: int, job: Job, first_failure: Path) -> None:
+def _run_spawned(rank: int, world_size: int, job: Job) -> None:
     warn_plainly(f"rank {rank}: " if rank else "")
     # A loader's workers start as they would in a script, not as this process did.
     multiprocessing.set_start_method(None, force=True)
     try:
         _run(rank, world_size, job.devices[rank], job)
-    except (Exception, KeyboardInterrupt) as error:
-        report = f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"
-        if isinstance(error, KeyboardInterrupt):
-            report = "Interrupted before a snapshot could be written."
-        elif isinstance(error, FastdpError):
-            report = str(error)
-        with (
-            contextlib.suppress(FileExistsError),
-            first_failure.open("x", errors="replace") as file,
-        ):
-            file.write(report)
-        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit("Interrupted before a snapshot could be written.")
+    except FastdpError as error:
+        sys.exit(str(error))  # which `spawn` reports with no traceback
     finally:
         # The launcher's copy of a Ctrl-C may still be on its way.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -324,7 +324,7 @@ class Solver:
         for index, batches in enumerate(self.net.tests):
             self._log.info(f"Iteration {self.iter}, Testing net (#{index})")
             tally = evaluation.run(
-                self._trainer.objective,
+                self._trainer.evaluated(),
                 batches,
                 evaluation.share(config, index, team.rank, team.size),
                 stop=lambda: interruptible and self._requests.stop,

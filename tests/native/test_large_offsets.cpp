@@ -25,7 +25,7 @@ void update_one_huge_parameter() {
   Engine engine(plan, device, nullptr, 0, nullptr);
   engine.bind_weights({weight.at(0)});
   float step = 0;
-  engine.step({0, 0, {sgd(0)}, {{0, 0, gradient.at(0), &step, nullptr, {}}}}, 0);
+  engine.step({0, {sgd(0)}, {{0, 0, gradient.at(0), &step, nullptr, {}}}}, 0);
   for (const int64_t i : marked) {
     CHECK(weight.as<uint16_t>()[i] == kMinusOne && weight.as<uint16_t>()[i - 1] == 0, i);
   }

@@ -1,14 +1,9 @@
 """Whatever cannot work raises on every rank, names its cause, and leaves the weights alone."""
 
 import functools
-import os
-import signal
-import threading
-import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
@@ -171,6 +166,22 @@ def test_ranks_out_of_step(setting):
     run_fused(out_of_step, setting)
 
 
+def gradients_edited_unalike(job):
+    for edit, pattern in [
+        (lambda grad: grad.div_(1 + job.rank), r"edited \.grad differently"),
+        (lambda grad: grad.add_(job.randn(33)), r"'0\.bias' was edited differently"),
+    ]:
+        net = job.mlp()
+        model, optimizer = job.start(SGD, net)
+        between = functools.partial(lambda edit, bias: edit(bias.grad), edit, net[0].bias)
+        fails_and_keeps_the_weights(job, model, optimizer, pattern, between)
+
+
+@settings(lambda setting: setting.shard)
+def test_shards_of_unlike_gradients_are_never_mixed(setting):
+    run_fused(gradients_edited_unalike, setting)
+
+
 def broken_promises(job):
     for misuse, pattern in [
         (lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 1), "used up during backward"),
@@ -264,47 +275,6 @@ def test_state_of_the_wrong_shape(setting):
     run_fused(wrong_state_is_loaded, setting)
 
 
-def loses_a_rank(job, fault):
-    model, optimizer = job.start()
-    job.train(model, optimizer, 1)
-    if job.rank == 1:
-        if fault == "killed":
-            os.kill(os.getpid(), signal.SIGKILL)
-        dist.barrier()
-        return
-    if fault == "interrupted":
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    kind, pattern = {
-        "killed": (RuntimeError, "rank 1 has exited"),
-        "frozen": (TimeoutError, "waiting for rank 1"),
-        "interrupted": (KeyboardInterrupt, None),
-    }[fault]
-    with pytest.raises(kind, match=pattern):
-        job.train(model, optimizer, 1)
-    assert len(optimizer.state_dict()["state"]) == 6
-    if fault != "killed":
-        dist.barrier()
-
-
-@pytest.mark.parametrize("fault", ["killed", "frozen", "interrupted"])
-def test_no_wait_is_endless(fault):
-    timeout = 2 if fault == "frozen" else 60
-    run_fused(loses_a_rank, PEER, fault, may_die=[1] * (fault == "killed"), timeout=timeout)
-
-
-def gloo_peer_is_frozen(job):
-    model, optimizer = job.start()
-    if job.rank == 1:
-        time.sleep(4)
-        return
-    with pytest.raises(TimeoutError, match=r"fuse\(timeout=\)"):
-        job.train(model, optimizer, 1)
-
-
-def test_gloo_waits_end_too():
-    run_fused(gloo_peer_is_frozen, SETTINGS[2], timeout=2)
-
-
 def backward_raises(job):
     model, optimizer = job.start()
 
@@ -312,10 +282,12 @@ def backward_raises(job):
         raise ZeroDivisionError
 
     output = model(job.randn(5, 8))
-    output.register_hook(fail)
+    hook = output.register_hook(fail)
     with pytest.raises(ZeroDivisionError):
         output.sum().backward()
-    job.train(model, optimizer, 1)  # nothing had left, so nothing is wrong
+    hook.remove()
+    output.sum().backward()  # nothing had left, so nothing is wrong
+    optimizer.step()
     model.module[0].weight.register_hook(fail)
     with pytest.raises(ZeroDivisionError):
         job.train(model, optimizer, 1)

@@ -216,10 +216,47 @@ def hooks_of_the_scripts_own(job):
     return {"weights": weights(model), "seen": seen}
 
 
+def views_of_a_flat_buffer(job):
+    model, optimizer = job.start()
+    sizes = [p.numel() for p in model.parameters()]
+    flat = torch.zeros(sum(sizes), device=job.device)
+    for p, part in zip(model.parameters(), flat.split(sizes), strict=True):
+        p.grad = part.view_as(p)
+    for _ in range(3):
+        flat.zero_()
+        job.loss(model).backward()
+        flat.clamp_(-0.05, 0.05)
+        optimizer.step()
+    return {"weights": weights(model)}
+
+
+def a_cached_list_of_gradients(job):
+    model, optimizer = job.start()
+    cached = None
+    for _ in range(4):
+        optimizer.zero_grad(set_to_none=False)
+        job.loss(model).backward()
+        cached = cached or grads(model)
+        torch._foreach_mul_(cached, (0.1 / get_total_norm(cached)).clamp(max=1))
+        optimizer.step()
+    assert_no_gather(job, model)
+    return {"weights": weights(model)}
+
+
+def clipped_twice_over(job):
+    model, optimizer = job.start()
+    parameters = list(model.parameters())
+    job.train(model, optimizer, 3, lambda: clip_grad_norm_(parameters + parameters[-2:], 0.5))
+    return {"weights": weights(model)}
+
+
 @settings()
 @pytest.mark.parametrize(
     "script",
     [
+        views_of_a_flat_buffer,
+        a_cached_list_of_gradients,
+        clipped_twice_over,
         clip_by_norm,
         clip_otherwise,
         scaler_with_an_inf_on_one_rank,
@@ -260,9 +297,49 @@ def rank_0_looks(job):
     return {"weights": weights(model), "seen": seen}
 
 
+def rank_0_looks_at_awkward_moments(job):
+    net = job.mlp()
+    optimizers = [
+        torch.optim.SGD(net[:3].parameters(), lr=0.1),
+        torch.optim.Adagrad(net[3:].parameters()),
+    ]
+    model, seen = job.wrap(net, optimizers), []
+    for _ in range(20):  # past a comparison of the weights
+        model.zero_grad()
+        job.loss(model).backward()
+        with model.no_sync():
+            job.loss(model).backward()
+        if job.rank == 0:
+            seen += [g.norm() for g in grads(model)]
+        job.loss(model).backward()
+        if job.rank == 0:
+            seen += [clip_grad_norm_(model.parameters(), math.inf), grads(model)[0].abs().max()]
+        clip_grad_norm_(model.parameters(), 0.3)
+        clip_grad_value_(model.parameters(), 0.02)
+        for optimizer in optimizers:
+            optimizer.step()
+    return {"weights": weights(model), "seen": seen}
+
+
 @settings(lambda setting: setting.lone_reads)
-def test_one_rank_may_read_alone(setting):
-    compare(rank_0_looks, setting, world_size=3)
+@pytest.mark.parametrize("script", [rank_0_looks, rank_0_looks_at_awkward_moments])
+def test_one_rank_may_read_alone(setting, script):
+    compare(script, setting, world_size=3)
+
+
+def small_edit_in_bf16(job):
+    model, _ = job.start(model=nn.Linear(8, 3).bfloat16())
+    job.loss(model).backward()
+    model.module.weight.grad.view(-1).mul_(1.02)
+    model.module.weight.grad.mul_(0.5)
+    edited = model.module.weight.grad.clone()
+    (job.loss(model) * 0).backward()
+    assert torch.equal(model.module.weight.grad, edited)
+
+
+@settings()
+def test_the_smallest_edit_through_a_view_is_kept(setting):
+    run_fused(small_edit_in_bf16, setting)
 
 
 def lone_read_is_refused(job):

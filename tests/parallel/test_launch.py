@@ -1,35 +1,105 @@
+"""`spawn`: however a job ends, it says why and leaves nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import fastdp
-from tests.programs import python
+from tests.programs import ROOT
 
 SCRIPT = """
-import os, sys, time
-import fastdp
+import os, signal, sys
+import torch, fastdp
 
-def work(rank, world_size, folder):
-    open(os.path.join(folder, f"{os.getpid()}.pid"), "w").close()
-    import torch.distributed as dist
-    dist.barrier()
-    if rank == 1:
-        raise KeyError("the real cause")
-    time.sleep(600)
+def work(rank, world_size, transport, fault):
+    net = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(net.parameters())
+    model = fastdp.fuse(net, optimizer, transport=transport)
+    for step in range(10**9):
+        model(torch.ones(4)).sum().backward()
+        if step == 3:
+            os.write(1, b"%d " % os.getpid() + os.linesep.encode())
+        if step == 5 and rank == 1 and fault == "raises":
+            raise KeyError("the real cause")
+        if step == 5 and rank == 1 and fault == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.step()
 
 if __name__ == "__main__":
-    fastdp.spawn(work, (sys.argv[1],), devices=["cpu", "cpu"])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    fastdp.spawn(work, sys.argv[1:], devices=["cpu", "cpu"])
 """
 
 
-def test_a_failing_rank_ends_the_others_and_shows_its_traceback(tmp_path):
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def listening_addresses(pid):
+    sockets = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    rows = [
+        line.split()
+        for table in Path("/proc/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
+    return {
+        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets
+    }
+
+
+@pytest.mark.parametrize(
+    ("transport", "fault", "message"),
+    [
+        ("gloo", "raises", "KeyError: 'the real cause'"),
+        ("peer", "dies", "rank 1 was killed by SIGKILL"),
+        ("gloo", "ctrl-c", "KeyboardInterrupt"),
+        ("peer", "launcher killed", ""),
+        ("peer", "all killed", ""),
+    ],
+)
+def test_how_a_job_ends(tmp_path, transport, fault, message):
     (tmp_path / "script.py").write_text(SCRIPT)
-    result = python(tmp_path / "script.py", tmp_path, check=False, TMPDIR=str(tmp_path))
-    assert result.returncode != 0
-    assert "rank 1 failed" in result.stderr and "KeyError: 'the real cause'" in result.stderr
-    pids = [path.stem for path in tmp_path.glob("*.pid")]
-    assert len(pids) == 2 and not any(Path("/proc", pid).exists() for pid in pids)
-    assert not list(tmp_path.glob("fastdp-*"))
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    variables = {
+        "PYTHONPATH": str(ROOT),
+        "TMPDIR": str(scratch),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+    }
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "script.py", transport, fault],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as launcher:
+        try:
+            pids = [int(launcher.stdout.readline()) for _ in range(2)]
+            if fault == "launcher killed":
+                assert not listening_addresses(launcher.pid)
+                assert listening_addresses(pids[0]) == {"0100007F"}  # loopback
+                launcher.kill()
+            elif fault in ("ctrl-c", "all killed"):
+                os.killpg(launcher.pid, signal.SIGINT if fault == "ctrl-c" else signal.SIGKILL)
+            errors = launcher.communicate(timeout=60)[1]  # which ends when all have closed stderr
+        except BaseException:
+            os.killpg(launcher.pid, signal.SIGKILL)
+            raise
+    assert launcher.returncode != 0 and message in errors and "has exited" not in errors
+    deadline = time.monotonic() + 30
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert not list(scratch.iterdir()) and not list(Path("/dev/shm").glob("*fastdp*"))
 
 
 @pytest.mark.parametrize(

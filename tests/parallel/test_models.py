@@ -1,7 +1,9 @@
 """What scripts do with their models."""
 
 import copy
+import gc
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -165,6 +167,69 @@ def weights_loaded_and_edited(job):
     return {"weights": weights(model)}
 
 
+def swapped_data(job):
+    model, optimizer = job.start()
+    seen = []
+    for step in range(4):
+        job.train(model, optimizer, 1)
+        backups = [p.data for p in model.parameters()]
+        for p in model.parameters():
+            p.data = p.data * 0.9
+        seen.append(job.loss(model).detach())
+        if step % 2:
+            job.train(model, optimizer, 1)
+        for p, backup in zip(model.parameters(), backups, strict=True):
+            p.data = backup
+    return {"weights": weights(model), "seen": seen}
+
+
+def aliases_follow_the_weights(job):
+    net = job.mlp()
+    optimizer = SGD(net[0].parameters(), lr=0.05)
+    early = net.state_dict()
+    model = job.wrap(net, optimizer)
+    job.train(model, optimizer, 2)
+    seen = [copy.deepcopy(early)]
+    del early
+    job.train(model, optimizer, 1)
+    late = net.state_dict()
+    optimizer.add_param_group({"params": net[2].parameters()})
+    job.train(model, optimizer, 2)
+    seen.append(copy.deepcopy(late))
+    model.zero_grad()
+    if job.rank == 0:  # as putting it on a multiprocessing queue does
+        net.share_memory()
+    job.train(model, optimizer, 2)
+    return {"weights": weights(model), "seen": [*seen, late]}
+
+
+class Counting(nn.Module):
+    """Its buffers change what it computes, as a mixture of experts' load counts do."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 3)
+        self.register_buffer("counts", torch.zeros(8))
+        self.register_buffer("shift", torch.zeros(8))
+
+    def forward(self, inputs):
+        self.counts += (inputs > 0).sum(0)
+        return self.layer(inputs + self.shift + self.counts / 100)
+
+
+def buffers_that_the_script_changes(job):
+    model, optimizer = job.start(SGD, Counting())
+    for step in range(4):
+        optimizer.zero_grad()
+        (job.loss(model) + job.loss(model)).backward()
+        dist.all_reduce(model.module.counts.div_(job.world_size))
+        optimizer.step()
+        if job.rank == 0 and step < 3:
+            model.module.shift += 0.1
+    with torch.no_grad():
+        return {"weights": weights(model), "output": job.loss(model)}
+
+
 def compiled(job):
     results = []
     for order in ("inside", "outside"):
@@ -203,6 +268,9 @@ def compiled(job):
         rank_0_evaluates,
         moving_average,
         weights_loaded_and_edited,
+        swapped_data,
+        aliases_follow_the_weights,
+        buffers_that_the_script_changes,
         compiled,
     ],
 )
@@ -274,6 +342,7 @@ def converted_after_wrapping(job):
         lambda: None,
         lambda: net.to(memory_format=torch.channels_last),
         lambda: net.double().float(),
+        lambda: setattr(net[1].weight, "data", net[1].weight.data.transpose(2, 3)),
     ):
         convert()
         job.train(model, optimizer, 2, lambda: averaged_by_hand(job, net))
@@ -380,6 +449,27 @@ def in_pairs(rank, world_size, setting):
 @settings(lambda setting: setting.shard)
 def test_subgroups(setting):
     run(in_pairs, 4, setting, device=setting.device)
+
+
+def replans(job):
+    def arenas():
+        return Path("/proc/self/maps").read_text().count("memfd:fastdp")
+
+    gc.disable()
+    net = job.mlp()
+    first, *others = net.parameters()
+    optimizer = AdamW([first])
+    model, counts = job.wrap(net, optimizer), set()
+    for parameter in others:
+        optimizer.add_param_group({"params": [parameter]})
+        job.train(model, optimizer, 2)
+        counts.add(arenas())
+    model.close()
+    assert len(counts) == 1 and arenas() == 0
+
+
+def test_old_plans_free_their_memory_at_once():
+    run_fused(replans, SETTINGS[0])
 
 
 def buffers_left_alone(job):

@@ -287,12 +287,12 @@ def test_sigterm_to_the_process_group_spares_the_loaders_workers(tmp_path):
 def disagree(rank, world_size):
     with pytest.raises(FastdpError, match="iter_size is 1 on rank 0 and 2 on rank 1"):
         make(f"iter_size: {rank + 1}")
-    solver = make("", timeout=1)
+    solver = make("", timeout=30)
     with pytest.raises(FastdpError, match=r"rank 0 is at snapshot .* and rank 1 at step"):
         solver.step(1) if rank else solver.snapshot()
     solver.step(1)
     if rank == 0:
-        with pytest.raises(FastdpError, match=r"a call to the solver .* another rank"):
+        with pytest.raises(FastdpError, match="rank 1 has exited"):
             solver.snapshot()
 
 
