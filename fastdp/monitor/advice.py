@@ -47,7 +47,7 @@ def _last(run: Run) -> Record:
 
 def _input(found: Found, run: Run) -> tuple[str, str]:
     waits = [rank["seconds"]["data"] for rank in found["ranks"]]
-    everywhere = min(waits) >= found["share"] * found["step_seconds"] / 2
+    everywhere = min(waits) >= found["share"] * found["step_seconds"] / 10
     where = "" if len(waits) == 1 else " on all ranks" if everywhere else " on most ranks"
     loader = _last(run).get("loader", {})
     workers = loader.get("workers")

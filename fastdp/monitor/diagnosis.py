@@ -19,14 +19,15 @@ Splits = dict[int, dict[str, float]]
 def diagnose(run: Run) -> dict[str, Any]:
     """docs/diagnosis.md lists the keys."""
     splits, intervals = run.step_splits(), run.steady_intervals()
-    causes = _causes(splits, _launch_bound(run, splits))
+    judged = _with_shared_starvation(run, splits)
+    causes = _causes(judged, _launch_bound(run, splits))
     step = sum(causes.values()) or 1e-9
     shares = {cause: seconds / step for cause, seconds in causes.items()}
     worst = max((cause for cause in shares if cause != "compute"), key=shares.__getitem__)
     bottleneck = worst if shares[worst] >= _THRESHOLD else "compute"
     # For "compute", the gain is that of removing everything else.
     remains = shares["compute"] if bottleneck == "compute" else 1 - shares[bottleneck]
-    slow = _slow_ranks(splits, causes["straggler"]) if bottleneck == "straggler" else {}
+    slow = _slow_ranks(judged, causes["straggler"]) if bottleneck == "straggler" else {}
     found = {
         "version": VERSION,
         "run": run.first.start["run"],
@@ -47,6 +48,23 @@ def diagnose(run: Run) -> dict[str, Any]:
 def _typical(splits: Splits, *parts: str) -> float:
     """What at least half of the ranks spend. Whatever the others need on top, they straggle by."""
     return statistics.median_low(sum(split[part] for part in parts) for split in splits.values())
+
+
+def _with_shared_starvation(run: Run, splits: Splits) -> Splits:
+    """A loader that works ahead and still runs dry is as slow as the step.
+
+    Of several such, the one that is out of phase shows the wait, and the others wait for its rank.
+    """
+    worst, judged = max(split["data"] for split in splits.values()), dict(splits)
+    for rank, intervals in run.steady_intervals().items():
+        loader, split = intervals[-1].get("loader", {}), splits[rank]
+        if (loader.get("prefetched") or loader.get("workers")) and split["data"] >= worst / 10:
+            hidden = min(worst - split["data"], split["waiting"])
+            judged[rank] = split | {
+                "data": split["data"] + hidden,
+                "waiting": split["waiting"] - hidden,
+            }
+    return judged
 
 
 def _causes(splits: Splits, launch_bound: float) -> dict[str, float]:

@@ -107,7 +107,7 @@ def _figures(folders: Folders) -> Iterator[str]:
     yield figure("GPU utilisation", "intervals", lambda r: r.get("gpu", {}).get("utilization"))
     for name in names("intervals"):
         if name not in ("loss", "lr"):
-            yield figure(name, "intervals", scalar(name))
+            yield figure(f"Training: {name}", "intervals", scalar(name))
 
 
 def _of(run: Run, kind: str) -> Iterator[Record]:

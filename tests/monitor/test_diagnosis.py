@@ -150,6 +150,18 @@ def test_version_1_stays_readable(capsys, diagnose):
     assert capsys.readouterr().out.startswith(f"Bottleneck: straggler. {found['summary']}\n")
 
 
+@pytest.mark.parametrize("prefetched, bottleneck", [(True, "input"), (False, "straggler")])
+def test_slow_loaders_that_are_out_of_phase(prefetched, bottleneck):
+    found = records.read(VERSION_1)
+    for record in (record for record in found if record["kind"] == "interval"):
+        record["loader"]["prefetched"] = prefetched
+        if record["rank"] == 0:
+            moved = record["split"]["waiting"] / 5
+            record["split"]["data"] += moved
+            record["split"]["waiting"] -= moved
+    assert diagnosis.diagnose(*runs_in(found))["bottleneck"] == bottleneck
+
+
 def test_a_rank_that_never_reported_is_mentioned(tmp_path, diagnose):
     own = [line for line in VERSION_1.read_text().splitlines() if json.loads(line)["rank"] == 0]
     (tmp_path / "stats.jsonl").write_text("\n".join(own))
