@@ -28,8 +28,8 @@ lint: .venv/has-all
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) && echo "clang-format: ok"
 
-bench: .venv/has-demo
-	$(BIN)/python benchmarks/against_ddp.py
+bench: .venv/has-all
+	$(BIN)/python -m benchmarks.against_ddp
 
 clean:
 	rm -rf build .venv/has-* fastdp/*.so

@@ -1,9 +1,10 @@
 """Times fastdp against tuned DDP on the same ranks, in alternating steps.
 
-    python benchmarks/against_ddp.py [--ranks N] [--steps N] [CASE ...]
+    python -m benchmarks.against_ddp [--ranks N] [--steps N] [--transport T] [--link R] [CASE ...]
 
 Both train with fp32 AdamW on CPU ranks of one thread each. DDP gets `gradient_as_bucket_view=True`
 and `fused=True`; fastdp gets its defaults. A step's time is that of its slowest rank.
+`--link 1gbit` puts two ranks in network namespaces joined at that rate, which needs root.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fastdp
+from tests import network, ranks
 
 WARM_UP = 5
 
@@ -87,14 +89,14 @@ def timed_step(case: Case, model: nn.Module, optimizer: Any, inputs: Tensor) -> 
     return time.perf_counter() - start
 
 
-def measure(case: Case, steps: int) -> str:
+def measure(case: Case, steps: int, transport: str) -> str:
     ours = case.model()
     theirs = copy.deepcopy(ours)
     our_optimizer = torch.optim.AdamW(ours.parameters(), lr=1e-4)
     their_optimizer = torch.optim.AdamW(theirs.parameters(), lr=1e-4, fused=True)
     contenders = [
         (DistributedDataParallel(theirs, gradient_as_bucket_view=True), their_optimizer),
-        (fastdp.fuse(ours, our_optimizer), our_optimizer),
+        (fastdp.fuse(ours, our_optimizer, transport=transport), our_optimizer),
     ]
     seconds = torch.zeros(2, WARM_UP + steps)
     for step in range(WARM_UP + steps):
@@ -112,14 +114,14 @@ def measure(case: Case, steps: int) -> str:
     return f"{cells[0]:>22}{cells[1]:>22}{ddp[1] / fused[1]:>9.2f}x{gap:>12.0e}"
 
 
-def run(rank: int, world_size: int, names: list[str], steps: int) -> None:
+def run(rank: int, world_size: int, names: list[str], steps: int, transport: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     if rank == 0:
         print(f"{world_size} ranks, torch {torch.__version__}; ms: median (quartiles) of {steps}")
         print(f"{'':20}{'tuned DDP':>22}{'fastdp':>22}{'speed-up':>10}{'weight gap':>12}")
     for name in names:
-        row = measure(CASES[name], steps)
+        row = measure(CASES[name], steps, transport)
         if rank == 0:
             print(f"{name:20}{row}", flush=True)
 
@@ -129,10 +131,20 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--transport", choices=["auto", "gloo"], default="auto")
+    parser.add_argument("--link", metavar="RATE", help="in tc's units; implies gloo and two ranks")
     args = parser.parse_args()
     if not set(args.cases) <= set(CASES) or args.steps < 2:
         parser.error(f"pass at least 2 steps, and cases from: {', '.join(CASES)}")
-    fastdp.spawn(run, (args.cases or list(CASES), args.steps), devices=["cpu"] * args.ranks)
+    work = args.cases or list(CASES), args.steps
+    if not args.link:
+        fastdp.spawn(run, (*work, args.transport), devices=["cpu"] * args.ranks)
+        return
+    try:
+        with network.limited_link(args.link) as link:
+            ranks.run(run, 2, *work, "gloo", enter=link.enter)
+    except network.NoNamespacesError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

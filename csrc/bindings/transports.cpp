@@ -21,6 +21,7 @@ class PythonCommunicator final : public Communicator {
   void all_gather(const Buffer& data) override { call("all_gather", data); }
   void broadcast(const Buffer& data) override { call("broadcast", data); }
   void wait() override { call("wait"); }
+  void wait_for_oldest() override { call("wait_for_oldest"); }
   void abort(const std::string& reason) noexcept override {
     try {
       call("abort", reason);

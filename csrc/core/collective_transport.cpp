@@ -50,7 +50,7 @@ class CollectiveTransport final : public Transport {
     }
   }
 
-  void complete(const Bucket&) override { communicator_->wait(); }
+  void complete(const Bucket&) override { communicator_->wait_for_oldest(); }
 
   void gather_gradients(const Bucket& bucket) override {
     communicator_->all_gather(gradients(bucket));

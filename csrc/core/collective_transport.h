@@ -21,6 +21,8 @@ class Communicator {
   // From rank 0.
   virtual void broadcast(const Buffer& data) = 0;
   virtual void wait() = 0;
+  // Needs to wait only for the oldest collective that has not been waited for.
+  virtual void wait_for_oldest() { wait(); }
   virtual void abort(const std::string& reason) noexcept = 0;
 };
 

@@ -313,6 +313,8 @@ class Coordinator:
 
     def close(self) -> None:
         """Collective unless the transport is one-sided or nothing is sharded or averaged."""
+        if self.rounds.active:  # releases the other ranks, and the gradients lent to a GPU
+            self.layout.engine.fail("the model was closed after a backward() that was interrupted")
         try:
             if self.averager and any(self.averager.steps):
                 self.end_period()

@@ -67,6 +67,10 @@ class GlooCommunicator:
 
     def wait(self) -> None:
         while self._started:
+            self.wait_for_oldest()
+
+    def wait_for_oldest(self) -> None:
+        if self._started:
             work, then = self._started.popleft()
             self._waiter.wait(work, self._gloo)
             if then:
