@@ -80,6 +80,7 @@ void bind_engine(py::module_& module) {
              for (const Address address : addresses) weights.push_back(pointer<char>(address));
              self.bind_weights(std::move(weights));
            })
+      .def("leave_averages_in_place", &Engine::leave_averages_in_place)
       .def("begin_backward", &Engine::begin_backward, WithoutGil())
       .def(
           "offer",

@@ -92,6 +92,7 @@ void bind_transports(py::module_& module) {
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
       .def_property_readonly("weights", [](Transport& self) { return self.weights(); })
       .def_property_readonly("state", [](Transport& self) { return self.state(); })
+      .def_property_readonly("averages", &Transport::averages, py::return_value_policy::copy)
       .def_property_readonly("one_sided", [](Transport& self) { return !!self.one_sided(); })
       .def(
           "state_of",

@@ -23,6 +23,7 @@ class CollectiveTransport final : public Transport {
 
   const Buffer& weights() const override { return weights_; }
   const Buffer& state() const override { return state_; }
+  const Buffer* averages() const override { return &gradients_; }
   uint64_t* report() override { return report_.as<uint64_t>(); }
 
   Board exchange(int64_t words) override {

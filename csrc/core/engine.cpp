@@ -188,7 +188,7 @@ void Engine::complete_next() {
   const Bucket& bucket = plan_->buckets[round.completed++];
   if (transport_) transport_->complete(bucket);
   if (round.overlap == Overlap::kUpdate) update_during_backward(bucket);
-  if (!transport_ || bucket.sharded) return;
+  if (!transport_ || bucket.sharded || !writes_back_) return;
   std::vector<SumTask> tasks;
   for (const int parameter : bucket.parameters) {
     const bool consumed = round.update_of[parameter] >= 0;

@@ -45,6 +45,9 @@ class Engine {
   // Every parameter's address. A sharded one must lie at its place in the transport's weights.
   void bind_weights(std::vector<char*> weights);
 
+  // From now on the caller reads replicated averages from the transport: none is written back.
+  void leave_averages_in_place() { writes_back_ = false; }
+
   // `carried` are the sharded parameters whose last average this round adds to. `step` is for
   // kUpdate; its gradients are ignored, and a parameter that no rank used is left alone.
   void begin_backward(Overlap overlap, const std::vector<int>& carried, Step step);
@@ -117,6 +120,7 @@ class Engine {
   std::atomic<bool> busy_{false}, updating_{false};
   std::exception_ptr failure_;
   int process_;
+  bool writes_back_ = true;
 };
 
 }  // namespace fastdp

@@ -9,6 +9,9 @@
 namespace fastdp {
 namespace {
 
+// Small, so that the link is busy from early in backward.
+constexpr int64_t kFirstBucketBytes = 1 << 20;
+
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 // Backward reaches the last parameter first, so buckets fill from the end. A bucket leaves when
@@ -25,7 +28,8 @@ std::vector<Bucket> fill_buckets(const std::vector<ParameterSpec>& specs, int64_
     Bucket& bucket = buckets[entry->second];
     bucket.parameters.push_back(index);
     bucket.count += spec.count;
-    if (bucket.bytes() >= cap_bytes) open.erase(entry);
+    const int64_t cap = entry->second == 0 ? std::min(cap_bytes, kFirstBucketBytes) : cap_bytes;
+    if (bucket.bytes() >= cap) open.erase(entry);
   }
   std::sort(buckets.begin(), buckets.end(), [](const Bucket& a, const Bucket& b) {
     return a.parameters.back() > b.parameters.back();

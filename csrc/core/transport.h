@@ -42,6 +42,8 @@ class Transport {
   // This rank's replica of the sharded weights, and its shard of their state.
   virtual const Buffer& weights() const = 0;
   virtual const Buffer& state() const = 0;
+  // The arena in which replicated buckets hold their whole average after a round, if they do.
+  virtual const Buffer* averages() const { return nullptr; }
   virtual OneSided* one_sided() { return nullptr; }
 
   // Room for report_capacity(plan) words, which the next exchange sends.

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdp import _C
 from fastdp.errors import InputError, UnavailableError
 from fastdp.parallel.backend import Backend
-from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, is_dense
+from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, empty_as, is_dense
 from fastdp.parallel.survey import Member
 from fastdp.parallel.weights import Weights
 
@@ -57,6 +57,15 @@ class Slot:
         """Whether a kernel may treat the tensor's memory as it does the weight's."""
         return tensor.layout is torch.strided and _form(tensor) == self._form
 
+    def tensor_in(self, arena: _C.Buffer, bucket_start: int, placement: _C.Placement) -> Tensor:
+        """Like the weight, with a storage of its own, so that saving it writes only its bytes."""
+        weight = self.home
+        if not weight.numel():
+            return empty_as(weight)
+        part = arena.slice(bucket_start + placement.offset * weight.itemsize, weight.nbytes)
+        storage = bytes_of(part).untyped_storage()
+        return weight.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
+
     def conform(self, gradient: Tensor) -> Tensor:
         """A gradient that does not fit, in a form that does."""
         if gradient.layout != torch.strided:
@@ -79,12 +88,9 @@ def _place_in_arena(
     placements: list[_C.Placement],
     slot: Slot,
 ) -> Tensor:
-    """Each weight gets a storage of its own, so that saving it writes only its bytes."""
     assert transport is not None
-    weight, placement = slot.home, placements[slot.index]
-    offset = buckets[placement.bucket].weight_offset + placement.offset * weight.itemsize
-    storage = bytes_of(transport.weights.slice(offset, weight.nbytes)).untyped_storage()
-    return weight.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
+    placement = placements[slot.index]
+    return slot.tensor_in(transport.weights, buckets[placement.bucket].weight_offset, placement)
 
 
 class Layout:

@@ -1,7 +1,9 @@
 """Tensors as the kernels see them: one dense run of elements in the parameter's own order."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ NATIVE_DTYPES = {
     torch.float16: _C.DType.FLOAT16,
 }
 TORCH_DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
+
+CAN_EVICT = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in older versions of torch
 
 _COALESCE_BYTES = 64 << 20
 
@@ -63,6 +67,17 @@ def tensors_over(tensor: Tensor) -> int:
     """How many tensors use this one's storage, itself included."""
     storage = tensor.untyped_storage()  # which counts too
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def references(tensors: Mapping[Any, Tensor], key: object) -> int:
+    """To one of them, from Python and from C++. Only a change in the number means anything."""
+    return sys.getrefcount(tensors[key]) + int(tensors[key]._use_count())  # type: ignore[attr-defined]
+
+
+def evict(tensor: Tensor) -> None:
+    """Moves the tensor, and every other over its storage, to new memory. Needs CAN_EVICT."""
+    storage = tensor.untyped_storage()
+    storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
 
 
 def joined_by_kind(tensors: Iterable[Tensor]) -> Iterator[tuple[list[Tensor], Tensor]]:

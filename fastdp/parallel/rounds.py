@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.parallel.layout import Layout, Slot
-from fastdp.parallel.memory import empty_as, tensors_over
+from fastdp.parallel.memory import empty_as, references, tensors_over
 from fastdp.parallel.sharded_grad import ShardedGrad, is_consumed, whole
 from fastdp.parallel.shards import CONSUMED, OVERWRITTEN, Cell, Shards
+from fastdp.parallel.views import BucketViews
 
 # A parameter whose gradient is ready, and the stream that made it.
 Arrival = tuple[Slot, int]
@@ -23,11 +24,6 @@ _NOTHING, _GRADIENT, _SPARSE = (
     _C.Offer.GRADIENT.value,
     _C.Offer.SPARSE.value,
 )
-
-
-def _holders(grads: dict[int, ShardedGrad], index: int) -> int:
-    """References from Python and from C++. Only a change in the number means anything."""
-    return sys.getrefcount(grads[index]) + int(grads[index]._use_count())  # type: ignore[attr-defined]
 
 
 def _references(parameter: Tensor) -> int:
@@ -58,7 +54,10 @@ class Rounds:
         self._unheld = 0
         for slot in layout.sharded:
             self._renew(slot)
-        # Plain gradients of sharded parameters that the script holds, or has views of.
+        self._views = BucketViews(layout)
+        # In one order on every rank: those whose result replaces the tensor that autograd made.
+        self._replaced = dict.fromkeys([*layout.sharded, *self._views.of])
+        # Plain gradients of theirs that the script holds, or has views of.
         self._held: dict[Slot, Tensor] = {}
         # This round's: the tensors lent so far, by parameter; None for one that had nothing.
         self._lent: dict[int, Tensor | None] = {}
@@ -70,7 +69,7 @@ class Rounds:
         if slot.index in self._grads:
             self._grads[slot.index].cell.refusal = OVERWRITTEN
         self._grads[slot.index] = ShardedGrad.make(Cell(self.shards, slot))
-        self._unheld = _holders(self._grads, slot.index)
+        self._unheld = references(self._grads, slot.index)
 
     def own_cell(self, slot: Slot, grad: Tensor | None) -> Cell | None:
         """The cell behind `grad`, if that is the latest result for this very parameter."""
@@ -81,11 +80,12 @@ class Rounds:
     def note_held_gradients(self) -> None:
         """Before backward. These must get the average written into them, as under DDP."""
         self._held = {}
-        for slot in [s for s in self.layout.sharded if type(s.parameter.grad) is Tensor]:
+        for slot in [s for s in self._replaced if type(s.parameter.grad) is Tensor]:
             parameter: Any = slot.parameter  # a name for its gradient would be one more reference
-            unheld = _references_when_unheld() + (
-                self._grads[slot.index].cell.whole is parameter.grad
-            )
+            if parameter.grad is self._views.of.get(slot):
+                continue
+            ours = slot.sharded and self._grads[slot.index].cell.whole is parameter.grad
+            unheld = _references_when_unheld() + ours
             if slot.fits(parameter.grad) and _references(parameter) > unheld:
                 self._held[slot] = parameter.grad
 
@@ -127,12 +127,14 @@ class Rounds:
         }
         for slot in self.layout.sharded:
             index = slot.index
-            if index not in continued and _holders(self._grads, index) > self._unheld:
+            if index not in continued and references(self._grads, index) > self._unheld:
                 self._renew(slot)
             cell = self._grads[index].cell
             if index not in continued or cell.whole is not None:
                 cell.whole = self._held.get(slot)
                 cell.addend, cell.edited = None, cell.whole is not None
+        grad = None  # not a holder
+        self._views.vacate()
 
         self._engine.begin_backward(overlap, carried, step)
         self.shards.round_began()
@@ -164,6 +166,8 @@ class Rounds:
             else:
                 grad = slot.parameter.grad = slot.conform(grad)
                 offers.append((slot.index, _GRADIENT, grad.data_ptr(), self._stream()))
+            if grad is not None and grad.requires_grad and slot in self._views.of:
+                self._held[slot] = grad  # create_graph=True: the script needs this very tensor
             self._lent[slot.index] = grad
         sent = self._engine.offer(offers)
         if sent > self._settled and self._done_when_sent:
@@ -173,7 +177,9 @@ class Rounds:
         """Frees packed gradients at once, so the next layer's can reuse memory that is in cache."""
         for slots in self._in_bucket[self._settled : buckets]:
             for slot in slots:
-                packed = (slot.sharded and slot not in self._held) or slot.index in self._consumed
+                packed = (
+                    slot in self._replaced and slot not in self._held
+                ) or slot.index in self._consumed
                 if packed and slot.parameter.grad is not None:
                     self._lent[slot.index] = None
                     self._place_result(slot)
@@ -187,6 +193,8 @@ class Rounds:
         elif slot.sharded:
             grad = slot.parameter.grad = self._grads[slot.index]
             grad.cell.addend = None
+        elif slot in self._views.of:
+            slot.parameter.grad = self._views.of[slot]
         else:
             average = slot.parameter.grad = empty_as(slot.home)
             self._engine.read_gradient(slot.index, average.data_ptr(), self._stream())

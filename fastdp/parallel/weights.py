@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import TrainingError
-from fastdp.parallel.memory import empty_as, tensors_over
+from fastdp.parallel.memory import CAN_EVICT, empty_as, evict, tensors_over
 
 if TYPE_CHECKING:
     from fastdp.parallel.layout import Slot
@@ -79,13 +79,12 @@ class Weights:
         """The script may have kept the weight that was here, and must find it unchanged."""
         place = self._places[slot]
         if place.data_ptr() == self._addresses[slot] and tensors_over(place) > 1:
-            storage = place.untyped_storage()
-            if not hasattr(storage, "_swap_data_ptr_"):
+            if not CAN_EVICT:
                 raise TrainingError(
                     f"parameter '{slot.name}' was given new .data while the old is still in use. "
                     "Keep a clone() of the old, or pass shard=False to fuse()."
                 )
-            storage._swap_data_ptr_(storage.clone())
+            evict(place)
         if place.data_ptr() != self._addresses[slot]:
             place = self._places[slot] = self._make_place(slot)
         return place

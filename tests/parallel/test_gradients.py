@@ -374,6 +374,21 @@ def test_an_overwritten_gradient_is_never_read_as_the_new_one(setting):
     run_fused(keeps_an_old_gradient, setting)
 
 
+def keeps_gradients_of_earlier_steps(job):
+    model, optimizer = job.start()
+    kept = []
+    job.train(model, optimizer, 3, lambda: kept.extend([grads(model)[0], grads(model)[1][:4]]))
+    optimizer.zero_grad()
+    job.loss(model).backward(create_graph=job.fused)
+    assert all(grad.requires_grad == job.fused for grad in grads(model))
+    return {"weights": weights(model), "kept": kept, "last": [g.detach() for g in grads(model)]}
+
+
+@settings(lambda setting: not setting.shard)
+def test_unsharded_gradients_are_the_scripts_to_keep(setting):
+    compare(keeps_gradients_of_earlier_steps, setting)
+
+
 def local_gradients_assigned(job):
     model, optimizer = job.start()
     for _ in range(3):
