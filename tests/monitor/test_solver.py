@@ -44,7 +44,7 @@ def solver_on(dataset, folder=None, extra="", prefetch=4, **options):
 
 
 def own_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("fastdp")]
+    return {thread.name for thread in threading.enumerate()} & {"fastdp-prefetch", "fastdp-monitor"}
 
 
 @pytest.mark.parametrize("before", [1, 2, 3, 6, 9])
