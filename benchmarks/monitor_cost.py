@@ -52,7 +52,7 @@ def compare(width: int, steps: int, pairs: int, folder: str) -> tuple[float, lis
 
 def run(rank: int, world_size: int, folder: str) -> None:
     torch.set_num_threads(1)
-    results = {"mlp": compare(2048, 10, 4, folder), "narrow": compare(32, 200, 10, folder)}
+    results = {"mlp": compare(2048, 10, 14, folder), "narrow": compare(32, 200, 10, folder)}
     if rank == 0:
         mlp_step = results["mlp"][0]
         print(f"{'':8}{'step, ms':>10}{'added, ms (quartiles)':>28}{'of the mlp step':>18}")
