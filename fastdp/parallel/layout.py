@@ -19,10 +19,6 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and dispatch is Tensor.__torch_dispatch__
 
 
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
-
-
 class Slot:
     """A parameter's place in the plan."""
 
@@ -40,7 +36,12 @@ class Slot:
         self.home = member.parameter.data
         self.reachable = is_plain(self.home) and is_dense(self.home)  # by the kernels
         self.compared = member.shared and self.reachable
-        self._form = _form(self.home) if self.reachable else None
+        self._dtype, self._shape, self._device = (
+            self.home.dtype,
+            self.home.shape,
+            self.home.get_device(),
+        )
+        self._strides = self.home.stride() if self.reachable else None
 
     def spec(self) -> _C.ParameterSpec:
         if self.averaged:
@@ -55,7 +56,13 @@ class Slot:
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether a kernel may treat the tensor's memory as it does the weight's."""
-        return tensor.layout is torch.strided and _form(tensor) == self._form
+        return (
+            tensor.layout is torch.strided
+            and tensor.dtype is self._dtype
+            and tensor.stride() == self._strides
+            and tensor.shape == self._shape
+            and tensor.get_device() == self._device
+        )
 
     def tensor_in(self, arena: _C.Buffer, bucket_start: int, placement: _C.Placement) -> Tensor:
         """Like the weight, with a storage of its own, so that saving it writes only its bytes."""

@@ -125,12 +125,13 @@ class Rounds:
         self._held = {
             slot: grad for slot, grad in self._held.items() if slot.parameter.grad is grad
         }
+        grads, unheld = self._grads, self._unheld
         for slot in self.layout.sharded:
             index = slot.index
-            if index not in continued and references(self._grads, index) > self._unheld:
+            if index not in continued and references(grads, index) > unheld:
                 self._renew(slot)
-            cell = self._grads[index].cell
-            if index not in continued or cell.whole is not None:
+            cell = grads[index].cell
+            if cell.whole is not None or (cell.addend is not None and index not in continued):
                 cell.whole = self._held.get(slot)
                 cell.addend, cell.edited = None, cell.whole is not None
         grad = None  # not a holder
@@ -175,11 +176,10 @@ class Rounds:
 
     def _settle(self, buckets: int) -> None:
         """Frees packed gradients at once, so the next layer's can reuse memory that is in cache."""
+        replaced, held, consumed = self._replaced, self._held, self._consumed
         for slots in self._in_bucket[self._settled : buckets]:
             for slot in slots:
-                packed = (
-                    slot in self._replaced and slot not in self._held
-                ) or slot.index in self._consumed
+                packed = (slot in replaced and slot not in held) or slot.index in consumed
                 if packed and slot.parameter.grad is not None:
                     self._lent[slot.index] = None
                     self._place_result(slot)

@@ -120,7 +120,7 @@ def _by_shards(
 
 
 def _norms(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
-    if ord != 2 or any(tensor.dtype != tensors[0].dtype for tensor in tensors):
+    if ord != 2 or len({tensor.dtype for tensor in tensors}) > 1:
         return NotImplemented
     norms: dict[int, Tensor] = {}
     for shards, positions, cells in _by_shards(tensors, Cell.is_in_shards):

@@ -114,6 +114,8 @@ class Cell:
         return False
 
     def is_in_shards(self) -> bool:
+        if self.whole is None:  # as a rule, and this runs for every parameter
+            return self.addend is None and self.refusal is None
         return self.addend is None and self.shares_are_current()
 
     def _gather(self, into: Tensor | None = None) -> Tensor:

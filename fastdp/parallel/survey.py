@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise, zip_longest
+from itertools import chain, pairwise, zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -186,16 +186,18 @@ class Structure:
 
     def __init__(self, module: nn.Module) -> None:
         modules = dict(module.named_modules())
-        self._tables = [t for m in modules.values() for t in (m._parameters, m._modules)]
+        self._views: list[Iterable[object]] = [
+            table.values() for m in modules.values() for table in (m._parameters, m._modules)
+        ]
         # Held, so that no new object can get the id of an old one.
-        self._contents = [value for table in self._tables for value in table.values()]
+        self._contents = list(chain.from_iterable(self._views))
         self._ids = list(map(id, self._contents))
         self._buffer_tables = [(f"{name}." * bool(name), m._buffers) for name, m in modules.items()]
         self._ignored = ignored_names(module)
         self.has_sync_batch_norm = any(isinstance(m, nn.SyncBatchNorm) for m in modules.values())
 
     def changed(self) -> bool:
-        return [id(value) for table in self._tables for value in table.values()] != self._ids
+        return list(map(id, chain.from_iterable(self._views))) != self._ids
 
     def buffers(self) -> list[Tensor]:
         """Looked up each time, because modules often assign new tensors to their buffers."""

@@ -24,7 +24,7 @@ def _is_aliased(slot: "Slot") -> bool:
 
 
 def _whereabouts(tensors: Sequence[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
-    return [(tensor.data_ptr(), tensor.stride()) for tensor in tensors]
+    return list(zip(map(Tensor.data_ptr, tensors), map(Tensor.stride, tensors), strict=True))
 
 
 class Weights:
