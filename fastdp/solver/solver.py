@@ -223,6 +223,7 @@ class Solver:
                 self._has_fresh_snapshot = wanted or _divides(config.snapshot, self.iter)
                 if self._has_fresh_snapshot:
                     self._snapshot_together()
+        self._trainer.align_buffers()  # for the script, which has the plain model
         return stop
 
     def _iterate(self, team: Team, is_last: bool) -> tuple[bool, bool]:
@@ -321,10 +322,11 @@ class Solver:
     def _test_each_set(self, interruptible: bool) -> list[dict[str, float]] | None:
         config, team, results = self._config, self._connected(), []
         self._end_period(Call.TEST)
+        self._trainer.align_buffers()
         for index, batches in enumerate(self.net.tests):
             self._log.info(f"Iteration {self.iter}, Testing net (#{index})")
             tally = evaluation.run(
-                self._trainer.evaluated(),
+                self._trainer.objective,
                 batches,
                 evaluation.share(config, index, team.rank, team.size),
                 stop=lambda: interruptible and self._requests.stop,

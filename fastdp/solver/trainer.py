@@ -90,19 +90,18 @@ class Trainer:
         self._drops = self._next_drops()
         self.iteration += 1
 
-    def evaluated(self) -> Objective:
-        """The objective, with rank 0's buffers."""
+    def align_buffers(self) -> None:
+        """Local: takes rank 0's buffers, as the wrapper would before a forward pass."""
         if self.fused and self.fused._coordinator:
             self.fused._coordinator.align_buffers()
-        return self.objective
 
     def peek_at_loss(self) -> float:
         """The loss on the next batch. Data, buffers and generators stay as they were."""
-        objective = self.evaluated()
+        self.align_buffers()
         position = self._feed.position()
         try:
             with torch.no_grad(), randomness.preserved(self.device), self._buffers_preserved():
-                return float(objective(self._feed.next())["loss"])
+                return float(self.objective(self._feed.next())["loss"])
         finally:
             self._feed.seek(position)
 
