@@ -29,7 +29,13 @@ lint: .venv/has-all
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) && echo "clang-format: ok"
 
 bench: .venv/has-all
-	$(BIN)/python -m benchmarks.against_ddp
+	$(BIN)/cmake -S . -B build/bench -GNinja -DFASTDP_PYTHON=OFF
+	$(BIN)/cmake --build build/bench
+	build/bench/bench_update
+	build/bench/bench_step --max-kib 262144
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scaling
 
 clean:
 	rm -rf build .venv/has-* fastdp/*.so

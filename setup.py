@@ -45,6 +45,7 @@ class CMakeBuild(build_ext):
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output.parent}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            "-DFASTDP_BENCHMARKS=OFF",
             switch("FASTDP_CUDA", "AUTO"),
             switch("FASTDP_WERROR", "OFF"),
         ]

@@ -2,21 +2,20 @@
 
     python -m benchmarks.averaging [--rate 1gbit] [--every K] [--state keep] [--periods N]
 
-Two CPU ranks of one thread train the `mlp` of against_ddp.py with fp32 AdamW, in network namespaces
-joined by a link that `tc tbf` limits. Making those needs root. fastdp is timed over whole periods.
+Two CPU ranks of one thread train the `mlp` with fp32 AdamW, in network namespaces joined by a
+link that `tc tbf` limits. Making those needs root. fastdp is timed over whole periods.
 """
 
 import argparse
-import copy
 import statistics
 import time
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import fastdp
-from benchmarks.against_ddp import CASES
+from benchmarks.speed import named
+from fastdp.bench.contenders import with_ddp, with_fastdp
 from tests.network import NoNamespacesError, limited_link
 from tests.ranks import run
 
@@ -25,30 +24,19 @@ DDP_STEPS = 2  # in a block: all of DDP's steps are alike
 
 def measure(rank: int, _: int, averaging: fastdp.Averaging, periods: int) -> list[list[float]]:
     """Milliseconds per step on the slower rank in each block, for DDP and for fastdp."""
-    torch.manual_seed(rank)
-    case = CASES["mlp"]
-    ours = case.model()
-    theirs = copy.deepcopy(ours)
-    our_optimizer = torch.optim.AdamW(ours.parameters(), lr=1e-4)
-    their_optimizer = torch.optim.AdamW(theirs.parameters(), lr=1e-4, fused=True)
-    fused = fastdp.fuse(ours, our_optimizer, transport="gloo", averaging=averaging)
-    contenders = [
-        (DistributedDataParallel(theirs, gradient_as_bucket_view=True), their_optimizer, DDP_STEPS),
-        (fused, our_optimizer, averaging.every),
-    ]
+    load = named("mlp")
+    ours = with_fastdp(load, transport="gloo", averaging=averaging)
+    contenders = [(with_ddp(load), DDP_STEPS), (ours, averaging.every)]
     times = torch.zeros(2, 1 + periods)  # the first block warms up
     for block in range(1 + periods):
         for i in (0, 1) if block % 2 else (1, 0):
-            model, optimizer, steps = contenders[i]
-            batches = torch.randn(steps, *case.inputs)
+            contender, steps = contenders[i]
             dist.barrier()
             start = time.perf_counter()
-            for inputs in batches:
-                model(inputs).backward()
-                optimizer.step()
-                optimizer.zero_grad()
+            for _ in range(steps):
+                contender.train(load.batch)
             times[i, block] = 1e3 * (time.perf_counter() - start) / steps
-    assert fused.stats()["averages"] == 1 + periods
+    assert ours.model.stats()["averages"] == 1 + periods
     dist.all_reduce(times, dist.ReduceOp.MAX)
     return times[:, 1:].tolist()
 

@@ -1,6 +1,6 @@
 """What a Monitor costs, as a share of the `mlp` step on two CPU ranks.
 
-    python benchmarks/monitor_cost.py
+    python -m benchmarks.monitor_cost
 
 Blocks of steps run with and without a Monitor in turn, on one model, with a record every ten
 steps. The difference is smaller than the noise of the `mlp` step, so it is also measured on the
@@ -14,17 +14,17 @@ import time
 
 import torch
 import torch.distributed as dist
-from against_ddp import Stack
 
 import fastdp
+from fastdp.bench.models import stack
 
 
 def compare(width: int, steps: int, pairs: int, folder: str) -> tuple[float, list[float]]:
     """Returns the plain step's seconds, and what the Monitor added to it in each pair of blocks."""
-    model = Stack(6, width)
+    model = stack(6, width)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     model = fastdp.fuse(model, optimizer)
-    loader = [torch.randn(16, width)] * steps
+    loader = [(torch.randn(16, width), torch.randn(16, width))] * steps
 
     def block(watched: bool) -> float:
         monitor = fastdp.Monitor(model, folder, interval=10) if watched else None

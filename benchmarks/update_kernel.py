@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import fastdp
+from fastdp.bench.models import MODELS
 
 Shape = tuple[int, ...]
 Step = Callable[[], object]
@@ -31,28 +32,9 @@ BYTES_PER_PARAMETER = 28  # reads weight, gradient and two moments; writes all b
 LR, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.01
 
 
-def resnet50() -> list[Shape]:
-    def convolution(outputs: int, inputs: int, size: int) -> list[Shape]:
-        return [(outputs, inputs, size, size), (outputs,), (outputs,)]  # with its batch norm
-
-    shapes, inputs = convolution(64, 3, 7), 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            shapes += convolution(width, inputs, 1) + convolution(width, width, 3)
-            shapes += convolution(4 * width, width, 1)
-            if block == 0:
-                shapes += convolution(4 * width, inputs, 1)
-            inputs = 4 * width
-    return [*shapes, (1000, inputs), (1000,)]
-
-
-def gpt2() -> list[Shape]:
-    width = 768
-    norm: list[Shape] = [(width,), (width,)]
-    layer = norm + norm
-    for inputs, outputs in ((1, 3), (1, 1), (1, 4), (4, 1)):
-        layer += [(inputs * width, outputs * width), (outputs * width,)]
-    return [(50257, width), (1024, width), *layer * 12, *norm]
+def shapes_of(name: str) -> list[Shape]:
+    with torch.device("meta"):
+        return [tuple(parameter.shape) for parameter in MODELS[name].build().parameters()]
 
 
 def parameters(shapes: list[Shape], device: str) -> nn.ParameterList:
@@ -180,7 +162,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--rehearse", action="store_true", help="run on a CPU, to test the script")
     arguments = parser.parse_args()
-    models = {"resnet50": resnet50(), "gpt2": gpt2()}
+    models = {name: shapes_of(name) for name in ("resnet50", "gpt2")}
     if arguments.rehearse:
         device, hardware, repeats, copied = "cpu", "a CPU (a rehearsal: not a result)", 2, 1 << 20
         models = {name: [tuple(min(n, 32) for n in s) for s in models[name]] for name in models}

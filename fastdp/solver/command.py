@@ -10,20 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from fastdp import files
 from fastdp.errors import FastdpError, InputError
-from fastdp.messages import quoted, warn, warn_plainly
+from fastdp.messages import warn, warn_plainly
 from fastdp.monitor import diagnosis
 from fastdp.monitor.records import Record
 from fastdp.monitor.run import runs_in
 from fastdp.parallel.launch import spawn
-from fastdp.parallel.options import DEFAULT_TIMEOUT, Averaging
-from fastdp.parallel.torchrun import start_default_group
+from fastdp.parallel.options import Averaging
 from fastdp.solver import checks, net_file, reader, signals, snapshot, start
 from fastdp.solver.archive import DamagedError
 from fastdp.solver.config import SolverConfig
+from fastdp.solver.devices import choose, is_launched, launched_rank
 from fastdp.solver.solver import Solver
 from fastdp.solver.timing import Timing
 
@@ -67,7 +66,7 @@ def train(
         config.net = os.path.abspath(net)
     checks.check_trainable(config)
     net_file.find(config)
-    devices = _devices(config, gpus, ranks)
+    devices = choose(config, gpus, ranks)
     config.solver_mode = "GPU" if devices[0].type == "cuda" else "CPU"
 
     prefix = snapshot.prefix(config, run_dir)
@@ -86,65 +85,13 @@ def train(
 
     averaging = Averaging(average_every) if average_every else None
     job = Job(config, snapshots, run_dir, timing, averaging, tensorboard, devices)
-    if _is_launched():
-        _run_launched(job)
+    if is_launched():
+        with launched_rank(devices) as place:
+            _run(*place, job)
     elif len(devices) == 1:
         _run(0, 1, devices[0], job)
     else:
         _spawn(job)
-
-
-def _is_launched() -> bool:
-    """Whether torchrun, or something that sets the same variables, started this process."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def _devices(config: SolverConfig, gpus: str | None, ranks: int | None) -> list[torch.device]:
-    launched = int(os.getenv("LOCAL_WORLD_SIZE", 1)) if _is_launched() else None
-    if gpus is None and (ranks is not None or config.solver_mode != "GPU"):
-        devices = [torch.device("cpu")] * (ranks or launched or 1)
-    else:
-        devices = [torch.device("cuda", gpu) for gpu in _gpus(config, gpus, launched)]
-    if launched not in (None, len(devices)):
-        raise InputError(
-            f"The launcher started {launched} processes on this machine, and the options ask for "
-            f"{len(devices)}. Make --gpus or --ranks agree with --nproc-per-node."
-        )
-    return devices
-
-
-def _gpus(config: SolverConfig, option: str | None, launched: int | None) -> list[int]:
-    available = torch.cuda.device_count()
-    cause = "solver_mode: GPU" if option is None else "--gpus"
-    if not available:
-        raise InputError(
-            f"{cause} needs a GPU, and torch finds none. To train on CPUs, pass --ranks "
-            f"{launched or 'N'}, the number of processes."
-        )
-    if option is None and isinstance(config.device_id, list):
-        chosen = config.device_id
-    elif option is None and isinstance(config.device_id, int):
-        chosen = list(range(launched)) if launched and launched > 1 else [config.device_id]
-    elif option == "all":
-        chosen = list(range(available))
-    else:
-        numbers = [part.strip() for part in str(option).split(",")]
-        if not all(map(str.isdecimal, numbers)):
-            raise InputError(f"--gpus takes numbers like 0,1, or all; got {quoted(str(option))}.")
-        chosen = [int(number) for number in numbers]
-    if not chosen or max(chosen) >= available or len(set(chosen)) < len(chosen):
-        raise InputError(
-            f"{cause} asks for GPUs {chosen}, and this machine has {available}. Pass --gpus with "
-            f"different numbers below {available}."
-        )
-    return chosen
-
-
-def _run_launched(job: Job) -> None:
-    device = job.devices[int(os.getenv("LOCAL_RANK", 0)) % len(job.devices)]
-    start_default_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", DEFAULT_TIMEOUT)
-    _run(dist.get_rank(), dist.get_world_size(), device, job)
-    dist.destroy_process_group()
 
 
 def _spawn(job: Job) -> None:

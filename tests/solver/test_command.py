@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastdp import cli
-from fastdp.solver import archive, command
+from fastdp.solver import archive, command, devices
 from tests.solver import nets
 
 ROOT = Path(__file__).parents[2]
@@ -126,9 +126,9 @@ def test_choice_of_gpus(settings, gpus, launched, expected, monkeypatch):
     config = command.SolverConfig(solver_mode="GPU", **settings)
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            command._devices(config, gpus, None)
+            devices.choose(config, gpus, None)
     else:
-        assert [device.index for device in command._devices(config, gpus, None)] == expected
+        assert [device.index for device in devices.choose(config, gpus, None)] == expected
 
 
 def test_two_ranks_with_timing():

@@ -1,0 +1,84 @@
+"""Peak memory per rank for the `mlp` on two CPU ranks: fastdp against tuned DDP.
+
+    python -m benchmarks.memory
+
+Each trains in new processes. This one samples their proportional set size (PSS), which splits a
+shared page among those that map it, from before the model is built until after the last step.
+"""
+
+import multiprocessing
+import os
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import fastdp
+from fastdp.bench.contenders import Contender
+from fastdp.bench.models import MODELS
+
+RANKS, STEPS, TARGET = 2, 12, 0.85
+
+
+def pss_mib(process: int) -> float:
+    found = re.search(r"^Pss: +(\d+)", Path(f"/proc/{process}/smaps_rollup").read_text(), re.M)
+    return int(found[1]) / 1024
+
+
+def train(rank: int, _: int, engine: str, reports: Any, meeting: Any) -> None:
+    torch.optim.AdamW([torch.zeros(1)])  # its first use imports torch._dynamo
+    dist.barrier()
+    reports.put(os.getpid())
+    meeting.wait(60)
+    meeting.wait(60)  # the baseline has been taken
+    model = MODELS["mlp"].build()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=engine == "DDP" or None)
+    if engine == "DDP":
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        model = fastdp.fuse(model, optimizer)
+    for _ in range(STEPS):
+        Contender(model, optimizer).train(MODELS["mlp"].batch(16))
+    if engine == "DDP":
+        state = sum(t.nbytes for entry in optimizer.state.values() for t in entry.values())
+    else:
+        state = model.stats()["sharded_state_bytes"]
+    reports.put(state)
+    meeting.wait(60)
+
+
+def measure(engine: str) -> tuple[float, float]:
+    """In MiB a rank: the peak over the bare import, and the optimizer's state."""
+    context = multiprocessing.get_context("spawn")
+    reports, meeting = context.Queue(), context.Barrier(RANKS + 1)
+    options = {"fn": train, "args": (engine, reports, meeting), "devices": ["cpu"] * RANKS}
+    launcher = threading.Thread(target=fastdp.spawn, kwargs=options)
+    launcher.start()
+    processes = [reports.get(timeout=120) for _ in range(RANKS)]
+    meeting.wait(60)
+    peak = bare = sum(map(pss_mib, processes))
+    meeting.wait(60)
+    while reports.empty():
+        peak = max(peak, sum(map(pss_mib, processes)))
+    state = max(reports.get(timeout=60) for _ in range(RANKS))
+    meeting.wait(60)
+    launcher.join()
+    return (peak - bare) / RANKS, state / 2**20
+
+
+def main() -> None:
+    results = {engine: measure(engine) for engine in ("DDP", "fastdp")}
+    print(f"{'MiB a rank':12}{'peak':>8}{'optimizer state':>18}")
+    for engine, (peak, state) in results.items():
+        print(f"{engine:12}{peak:8.0f}{state:18.0f}")
+    peak, state = (ours / theirs for theirs, ours in zip(*results.values(), strict=True))
+    print(f"{'ratio':12}{peak:8.2f}{state:18.2f}")
+    print(f"target {TARGET} {'met' if peak <= TARGET else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    main()

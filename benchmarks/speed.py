@@ -1,0 +1,177 @@
+"""The speed targets: fastdp against its peers on the same CPU ranks, in turns.
+
+    python -m benchmarks.speed [--steps N] [--transport gloo | --link RATE] [--chart F] [CASE ...]
+
+docs/performance.md has the method. `--link 1gbit` puts the two ranks in network namespaces joined
+at that rate, which needs root. Over a network the only peer is DDP.
+"""
+
+import argparse
+import contextlib
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.chart import draw
+from fastdp.bench import race, workload
+from fastdp.bench.contenders import PEERS, Contender, with_fastdp
+from fastdp.bench.workload import Workload
+from tests import network, ranks
+
+CPU = torch.device("cpu")
+ALONE = "compute alone"
+
+
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *parameters: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = tuple(ctx.gradients)
+        ctx.gradients.clear()  # autograd copies a gradient that anyone else still holds
+        return None, *gradients
+
+
+class ReadyGradients(nn.Module):
+    """Its forward pass makes the gradients, so that backward only hands them over."""
+
+    def __init__(self, tensors: int, elements: int) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(elements) for _ in range(tensors))
+
+    def forward(self, value: float) -> Tensor:
+        weights = list(self.parameters())
+        return _HandOver.apply([torch.full_like(weight, value) for weight in weights], *weights)
+
+
+def ready(tensors: int, elements: int, dtype: torch.dtype = torch.float32) -> Workload:
+    model = ReadyGradients(tensors, elements).to(dtype)
+    return Workload("", model, 1.0 + torch.distributed.get_rank(), 1)
+
+
+def named(name: str) -> Workload:
+    return workload.build(name, None, torch.float32, CPU)
+
+
+def whole_steps(contender: Contender, batch: Any) -> race.Turn:
+    return race.back_to_back(partial(contender.train, batch), CPU)
+
+
+def clipped_steps(contender: Contender, batch: Any) -> race.Turn:
+    def step() -> None:
+        contender.model(batch).backward()
+        nn.utils.clip_grad_norm_(contender.model.parameters(), 0.01)
+        contender.optimizer.step()
+        contender.optimizer.zero_grad()
+
+    return race.back_to_back(step, CPU)
+
+
+def without_forward(contender: Contender, batch: Any) -> race.Turn:
+    def step() -> float:
+        loss = contender.model(batch)
+        start = time.perf_counter()
+        loss.backward()
+        contender.optimizer.step()
+        seconds = time.perf_counter() - start
+        contender.optimizer.zero_grad()
+        return seconds
+
+    return lambda steps: [step() for _ in range(steps)]
+
+
+def passes_alone(load: Workload) -> race.Turn:
+    model = copy.deepcopy(load.model)
+    return race.back_to_back(lambda: (model(load.batch).backward(), model.zero_grad()), CPU)
+
+
+@dataclass(frozen=True)
+class Case:
+    load: Callable[[], Workload]
+    turn: Callable[[Contender, Any], race.Turn]
+    target: float  # of the speed-up over "ddp", which for one rank is the plain optimizer
+    ranks: int = 2
+    more_steps: int = 1  # a factor, for short ones
+
+
+CASES = {
+    "update-26M": Case(partial(ready, 26, 1_000_000), without_forward, 3),
+    "update-65K": Case(partial(ready, 2, 32_768), without_forward, 8, more_steps=20),
+    "mlp": Case(partial(named, "mlp"), whole_steps, 1.7),
+    "transformer": Case(partial(named, "transformer"), whole_steps, 1.2),
+    "resnet18": Case(partial(named, "resnet18"), whole_steps, 1.12),
+    "many-small": Case(partial(named, "many-small"), whole_steps, 1.5, more_steps=3),
+    "mlp-clipped": Case(partial(named, "mlp"), clipped_steps, 1.3),
+    "many-small-clipped": Case(partial(named, "many-small"), clipped_steps, 1, more_steps=3),
+    "one-rank-fp32": Case(partial(ready, 26, 1_000_000), without_forward, 1, ranks=1),
+    "one-rank-bf16": Case(
+        partial(ready, 26, 1_000_000, torch.bfloat16), without_forward, 1.3, ranks=1
+    ),
+    "one-rank-small": Case(partial(ready, 400, 512), without_forward, 1, ranks=1, more_steps=5),
+}
+
+
+def measure(_: int, __: int, name: str, steps: int, options: dict[str, Any]) -> dict[str, Any]:
+    case = CASES[name]
+    load = case.load()
+    peers = PEERS if case.turn is whole_steps and "transport" not in options else ["ddp"]
+    contenders = {"fastdp": with_fastdp(load, **options)} | {p: PEERS[p](load) for p in peers}
+    turns = {name: case.turn(contender, load.batch) for name, contender in contenders.items()}
+    if case.turn is whole_steps:
+        turns[ALONE] = passes_alone(load)
+    times = race.race(turns, steps * case.more_steps)
+    for peer in peers:
+        weights = contenders["fastdp"].weights(), contenders[peer].weights()
+        gap = race.gap(load.model.parameters(), *weights)
+        assert gap < race.TOLERANCE[next(load.model.parameters()).dtype], (peer, gap)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--transport", choices=["gloo"])
+    parser.add_argument("--link", metavar="RATE", help="in tc's units; implies gloo")
+    parser.add_argument("--shard", action="store_true", help="pass shard=True")
+    parser.add_argument("--overlap", choices=["none", "reduce", "update"])
+    parser.add_argument("--chart", metavar="F", help="also draw the whole steps in this file")
+    args = parser.parse_args()
+    if not set(args.cases) <= set(CASES) or args.steps < 1:
+        parser.error(f"pass at least 1 step, and cases from: {', '.join(CASES)}")
+    chosen = {"transport": "gloo" if args.link else args.transport}
+    chosen |= {"shard": args.shard, "overlap": args.overlap}
+    options = {name: value for name, value in chosen.items() if value}
+
+    print(f"torch {torch.__version__}; ms: median (quartiles), and as a multiple of fastdp's")
+    results = {}
+    with contextlib.ExitStack() as stack:
+        try:
+            enter = stack.enter_context(network.limited_link(args.link)).enter if args.link else None
+        except network.NoNamespacesError as error:
+            parser.error(str(error))
+        for name in args.cases or CASES:
+            case, work = CASES[name], (name, args.steps, options)
+            times = ranks.run(measure, case.ranks, *work, enter=enter, seconds=3600)[0]
+            results[name], ours = times, times["fastdp"].median
+            target = 1 if options else case.target
+            met = times["ddp"].median / ours >= target
+            print(f"{name}: target {target}x {'met' if met else 'MISSED'}")
+            for contender, row in times.items():
+                spread = "({:.4g}-{:.4g})".format(*row.quartiles)
+                print(f"  {contender:14}{row.median:9.4g} {spread:20}{row.median / ours:6.2f}x")
+    if args.chart:
+        draw({name: times for name, times in results.items() if ALONE in times}, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What `fastdp bench` runs."""

@@ -1,0 +1,85 @@
+"""What is timed: a model that returns its loss, and one batch that it gets in every step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from fastdp.bench.models import MODELS
+from fastdp.errors import InputError
+from fastdp.messages import did_you_mean, quoted
+from fastdp.solver import net_file
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.net import Net
+from fastdp.solver.objective import Objective
+
+
+@dataclass
+class Workload:
+    title: str
+    model: nn.Module  # the same on every rank
+    batch: Any  # this rank's
+    batch_size: int
+
+
+class _NetLoss(nn.Module):
+    def __init__(self, net: Net, device: torch.device) -> None:
+        super().__init__()
+        # Without the loaders, which each contender would copy along with the model.
+        self.objective = Objective(Net(net.model, net.loss, ()), device)
+
+    def forward(self, batch: Any) -> Tensor:
+        loss: Tensor = self.objective(batch)["loss"]
+        return loss
+
+
+def check(name: str) -> None:
+    if name.endswith(".py"):
+        net_file.find(SolverConfig(net=name))
+    elif name not in MODELS:
+        raise InputError(
+            f"There is no model {quoted(name)}.{did_you_mean(name, MODELS)} Pass one of "
+            f"{', '.join(MODELS)}, or a Python net file."
+        )
+
+
+def build(
+    name: str, batch_size: int | None, dtype: torch.dtype, device: torch.device
+) -> Workload:
+    """Collective, on the default group."""
+    rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    torch.manual_seed(rank)
+    if name in MODELS:
+        known, size = MODELS[name], batch_size or MODELS[name].batch_size
+        workload = Workload(known.title, known.build(), known.batch(size), size)
+    else:
+        net = net_file.build(SolverConfig(net=name), rank, world_size)
+        batch, size = _resized(next(iter(net.train), None), batch_size)
+        workload = Workload(type(net.model).__name__, _NetLoss(net, device), batch, size)
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    workload.batch = pytree.tree_map_only(Tensor, moved, workload.batch)
+    workload.model.to(device, dtype)
+    for tensor in (*workload.model.parameters(), *workload.model.buffers()):
+        same = tensor.detach().contiguous()
+        torch.distributed.broadcast(same, 0)
+        tensor.detach().copy_(same)
+    return workload
+
+
+def _resized(batch: Any, wanted: int | None) -> tuple[Any, int]:
+    """Repeats or drops samples. They lie along the first dimension of the first tensor."""
+    tensors = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
+    if not tensors or not len(tensors[0]):
+        raise InputError(
+            "The net's train gives no batch with samples in it. To be timed, it must yield "
+            "tensors, or tuples, lists or dicts of them."
+        )
+    size = len(tensors[0])
+    rows = torch.arange(wanted or size) % size
+    batch = pytree.tree_map_only(Tensor, lambda t: t[rows] if t.shape[:1] == (size,) else t, batch)
+    return batch, len(rows)
