@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import re
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,8 @@ def measure(engine: str) -> tuple[float, float]:
     meeting.wait(60)
     peak = bare = sum(map(pss_mib, processes))
     meeting.wait(60)
-    while reports.empty():
+    deadline = time.monotonic() + 300
+    while reports.empty() and time.monotonic() < deadline:
         peak = max(peak, sum(map(pss_mib, processes)))
     state = max(reports.get(timeout=60) for _ in range(RANKS))
     meeting.wait(60)

@@ -1,6 +1,6 @@
 """Times a training loop with and without a Prefetcher, in alternating epochs.
 
-    python benchmarks/prefetch.py
+    python -m benchmarks.prefetch
 
 The loader sleeps, as one that waits for storage does, for as long as a step computes.
 """
@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterable, Iterator
 
 import torch
-from against_ddp import Stack
 
 import fastdp
+from fastdp.bench.models import Batch, stack
 
 BATCHES = 40
 ROUNDS = 5
@@ -20,16 +20,16 @@ ROUNDS = 5
 
 def main() -> None:
     torch.set_num_threads(1)
-    model = Stack(6, 512)
+    model = stack(6, 512)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     model = fastdp.fuse(model, optimizer)
 
-    def load(seconds: float) -> Iterator[torch.Tensor]:
+    def load(seconds: float) -> Iterator[Batch]:
         for _ in range(BATCHES):
             time.sleep(seconds)
-            yield torch.randn(32, 512)
+            yield torch.randn(32, 512), torch.randn(32, 512)
 
-    def seconds_per_step(batches: Iterable[torch.Tensor]) -> float:
+    def seconds_per_step(batches: Iterable[Batch]) -> float:
         start = time.perf_counter()
         for batch in batches:
             model(batch).backward()

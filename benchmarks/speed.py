@@ -156,9 +156,10 @@ def main() -> None:
     results = {}
     with contextlib.ExitStack() as stack:
         try:
-            enter = stack.enter_context(network.limited_link(args.link)).enter if args.link else None
+            link = stack.enter_context(network.limited_link(args.link)) if args.link else None
         except network.NoNamespacesError as error:
             parser.error(str(error))
+        enter = link.enter if link else None
         for name in args.cases or CASES:
             case, work = CASES[name], (name, args.steps, options)
             times = ranks.run(measure, case.ranks, *work, enter=enter, seconds=3600)[0]

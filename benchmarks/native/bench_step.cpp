@@ -103,7 +103,8 @@ Connect connector(const std::shared_ptr<Device>& device, const Group& group, boo
     const auto cpu = std::static_pointer_cast<cpu::CpuDevice>(device);
     return [=](const Plan& plan) { return cpu::make_shared_memory_transport(cpu, plan, group); };
   }
-  if (!nccl) return [=](const Plan& plan) { return cuda::make_peer_transport(device, plan, group); };
+  if (!nccl)
+    return [=](const Plan& plan) { return cuda::make_peer_transport(device, plan, group); };
   if (!dlopen("libnccl.so.2", RTLD_NOW)) {
     throw InputError("cannot load libnccl.so.2. Add its folder to LD_LIBRARY_PATH.");
   }

@@ -1,5 +1,6 @@
 // The update kernel's bandwidth for each rule and dtype, counting each byte that it must read or
-// write. Beside it: a copy and, on a CPU, a loop that passes over the same arrays and does no maths.
+// write. Beside it: a copy and, on a CPU, a loop that passes over the same arrays and does no
+// maths.
 #include <cstring>
 
 #include "core/hyper.h"
@@ -94,7 +95,8 @@ void run(const Options& options) {
       Hyper hyper{named.rule, 1e-4, 0.01, named.momentum, 0.999, 0, 1e-8};
       hyper.amsgrad = named.amsgrad;
       const bool has_master = dtype != DType::kFloat32;
-      UpdateTask task{{gradient.at(0), 0, 1}, weight.at(0), nullptr, {}, count, hyper.scalars(2), 0};
+      UpdateTask task{
+          {gradient.at(0), 0, 1}, weight.at(0), nullptr, {}, count, hyper.scalars(2), 0};
       std::vector<Array> arrays{{task.weight, size_of(dtype)}};
       fill(*device, weight, 1);
       if (has_master) {

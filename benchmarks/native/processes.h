@@ -22,8 +22,8 @@ class Mailboxes {
 
   static Mailboxes& make(int ranks) {
     if (ranks > kMaxRanks) throw InputError(text("pass at most ", kMaxRanks, " ranks"));
-    void* memory = mmap(nullptr, sizeof(Mailboxes), PROT_READ | PROT_WRITE,
-                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void* memory =
+        mmap(nullptr, sizeof(Mailboxes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) throw TrainingError("cannot map memory for the ranks to meet in");
     return *new (memory) Mailboxes(ranks);
   }

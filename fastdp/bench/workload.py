@@ -45,9 +45,7 @@ def check(name: str) -> None:
         )
 
 
-def build(
-    name: str, batch_size: int | None, dtype: torch.dtype, device: torch.device
-) -> Workload:
+def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.device) -> Workload:
     """Collective, on the default group."""
     rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     torch.manual_seed(rank)
