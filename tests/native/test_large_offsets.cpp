@@ -35,29 +35,31 @@ void update_one_huge_parameter() {
 void shard_behind_a_huge_parameter() {
   constexpr int64_t kSmall = 100;
   const Plan plan({{"small", kSmall, DType::kFloat32, Role::kSharded, 1},
-                   {"huge", kHuge, DType::kFloat32, Role::kSharded, 1}},
+                   {"huge", kHuge, DType::kFloat32, Role::kSharded, 1},
+                   {"fills the small first bucket", 1 << 18, DType::kFloat32, Role::kSharded, 1}},
                   2, int64_t{1} << 40, true);
+  const Bucket& bucket = plan.buckets.at(1);
   const int64_t offset = plan.placements[0].offset;
   CHECK(offset > kHuge && plan.placements[0].pieces[0].in_shard * 4 > kHuge, offset);
   const auto memory = memory_for_threads(plan);
   on_each_rank(2, [&](int rank) {
     const auto device = std::make_shared<cpu::CpuDevice>();
     cpu::SharedMemoryTransport transport(device, plan, group_for_thread(rank, 2), memory);
-    const float pending[] = {1, 1};
+    const float pending[] = {1, 1, 1};
     const Work work{plan, &transport, rank, pending};
     const std::vector<float> gradient(kSmall, rank ? 4 : 2);
     std::vector<SumTask> tasks;
     work.pack(0, reinterpret_cast<const char*>(gradient.data()), false, tasks);
     device->sum(DType::kFloat32, tasks);
-    transport.scatter(plan.buckets[0]);
-    transport.complete(plan.buckets[0]);
+    transport.scatter(bucket);
+    transport.complete(bucket);
 
     float step = 1;
-    float* weight = transport.weights().as<float>() + offset;
+    float* weight = reinterpret_cast<float*>(transport.weights().at(bucket.weight_offset)) + offset;
     std::vector<UpdateBatch> batches;
     work.update({0, 0, nullptr, &step, nullptr, {}}, sgd(0.9), reinterpret_cast<char*>(weight),
                 batches);
-    transport.update(batches, {&plan.buckets[0]});
+    transport.update(batches, {&bucket});
     for (int64_t i = 0; i < kSmall; ++i) CHECK(weight[i] == -3, "rank ", rank, " element ", i);
   });
 }
