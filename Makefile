@@ -20,7 +20,8 @@ test-native: .venv/has-all
 	$(BIN)/ctest --test-dir build/native --output-on-failure -j2
 
 test-python: .venv/has-all
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -m "not alone" -n 3 --dist worksteal
+	$(BIN)/python -m pytest -q -m alone
 
 lint: .venv/has-all
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ from fastdp.bench.workload import Workload
 from tests import network, ranks
 
 CPU = torch.device("cpu")
-ALONE = "compute alone"
+ALONE = "passes alone"
 
 
 class _HandOver(torch.autograd.Function):
@@ -89,9 +89,14 @@ def without_forward(contender: Contender, batch: Any) -> race.Turn:
     return lambda steps: [step() for _ in range(steps)]
 
 
-def passes_alone(load: Workload) -> race.Turn:
+class NoUpdate(torch.optim.SGD):
+    def step(self) -> None:
+        """Leaves the passes alone to be timed: no engine can take less than they do."""
+
+
+def passes_alone(load: Workload) -> Contender:
     model = copy.deepcopy(load.model)
-    return race.back_to_back(lambda: (model(load.batch).backward(), model.zero_grad()), CPU)
+    return Contender(model, NoUpdate(model.parameters()))
 
 
 @dataclass(frozen=True)
@@ -125,9 +130,8 @@ def measure(_: int, __: int, name: str, steps: int, options: dict[str, Any]) -> 
     load = case.load()
     peers = PEERS if case.turn is whole_steps and "transport" not in options else ["ddp"]
     contenders = {"fastdp": with_fastdp(load, **options)} | {p: PEERS[p](load) for p in peers}
+    contenders[ALONE] = passes_alone(load)
     turns = {name: case.turn(contender, load.batch) for name, contender in contenders.items()}
-    if case.turn is whole_steps:
-        turns[ALONE] = passes_alone(load)
     times = race.race(turns, steps * case.more_steps)
     for peer in peers:
         weights = contenders["fastdp"].weights(), contenders[peer].weights()
@@ -171,7 +175,7 @@ def main() -> None:
                 spread = "({:.4g}-{:.4g})".format(*row.quartiles)
                 print(f"  {contender:14}{row.median:9.4g} {spread:20}{row.median / ours:6.2f}x")
     if args.chart:
-        draw({name: times for name, times in results.items() if ALONE in times}, args.chart)
+        draw({name: times for name, times in results.items() if "fsdp2" in times}, args.chart)
 
 
 if __name__ == "__main__":

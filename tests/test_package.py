@@ -11,11 +11,13 @@ import fastdp
 from tests.programs import ROOT, python
 
 IMPORT = """
-import os, torch
+import os, sys, torch
 before = len(os.listdir("/proc/self/task"))
 maps = lambda: open("/proc/self/maps").read()
 had_driver = "libcuda.so" in maps()
-import fastdp
+import fastdp, fastdp.caffe
+fastdp._C.cuda_build()
+assert "google.protobuf" not in sys.modules
 assert len(os.listdir("/proc/self/task")) == before
 assert ("libcuda.so" in maps()) == had_driver and not torch.cuda.is_initialized()
 assert len({line.split()[-1] for line in maps().splitlines() if "libgomp" in line}) <= 1

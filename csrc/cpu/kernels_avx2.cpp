@@ -10,11 +10,19 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));
   using Halves = uint16_t __attribute__((vector_size(16)));
+  using Doubles = double __attribute__((vector_size(32)));
 
+  static Doubles low_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+  static Doubles high_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
   static Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
   static Floats widen_half(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
   static Halves narrow_half(Floats x) {
     return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  }
+  static Words extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+  static Halves shorten(Words x) {
+    return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                    _mm256_extracti128_si256((__m256i)x, 1));
   }
   static bool any(Words x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
   static bool any(Halves x) { return !_mm_testz_si128((__m128i)x, (__m128i)x); }

@@ -12,12 +12,21 @@ struct Avx512 {
   using Floats = float __attribute__((vector_size(64)));
   using Words = uint32_t __attribute__((vector_size(64)));
   using Halves = uint16_t __attribute__((vector_size(32)));
+  using Doubles = double __attribute__((vector_size(64)));
 
+  static Doubles low_doubles(Floats x) {
+    return _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, x, 0));
+  }
+  static Doubles high_doubles(Floats x) {
+    return _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, x, 1));
+  }
   static Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
   static Floats widen_half(Halves x) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)x); }
   static Halves narrow_half(Floats x) {
     return (Halves)_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT);
   }
+  static Words extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)x); }
+  static Halves shorten(Words x) { return (Halves)_mm512_maskz_cvtepi32_epi16(kAll, (__m512i)x); }
   static bool any(Words x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
   static bool any(Halves x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
   static void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }

@@ -9,6 +9,7 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(8)));
+  using Doubles = double __attribute__((vector_size(16)));
 
   // fp32 has 13 more mantissa bits than fp16, and its exponent's bias is 112 higher.
   static constexpr uint32_t kRebias = 112 << 23;
@@ -21,8 +22,13 @@ struct Portable {
     return x;
   }
 
+  static Doubles low_doubles(Floats x) { return Doubles{x[0], x[1]}; }
+  static Doubles high_doubles(Floats x) { return Doubles{x[2], x[3]}; }
+  static Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+  static Halves shorten(Words x) { return __builtin_convertvector(x, Halves); }
+
   static Floats widen_half(Halves x) {
-    const Words bits = __builtin_convertvector(x, Words), magnitude = bits & 0x7fff;
+    const Words bits = extend(x), magnitude = bits & 0x7fff;
     const Words subnormal = (Words)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
     const Words normal = (magnitude << 13) + kRebias;
     const Words special = magnitude << 13 | kInfinity;
@@ -39,7 +45,7 @@ struct Portable {
     const Words result = magnitude < kSmallestNormal ? subnormal
                          : magnitude < kOverflow     ? normal
                                                      : special;
-    return __builtin_convertvector(result | (bits >> 16 & 0x8000), Halves);
+    return shorten(result | (bits >> 16 & 0x8000));
   }
 
   template <class Bits>

@@ -2,8 +2,10 @@
 //
 // `Isa` is defined in an unnamed namespace by each kernels_*.cpp, which keeps everything that is
 // instantiated here private to the file that was compiled for that instruction set. It supplies:
-//   kLanes; the vector types Floats, Words (32-bit) and Halves (16-bit);
+//   kLanes; the vector types Floats, Words (32-bit), Halves (16-bit) and Doubles (half as many);
+//   low_doubles(Floats) and high_doubles(Floats);
 //   square_root(Floats); widen_half(Halves); narrow_half(Floats); any(bits), true unless all zero;
+//   extend(Halves) to Words and shorten(Words), all below 2^16, to Halves;
 //   stream(to, Floats), an aligned store past the cache; and fence(), which orders such stores.
 #pragma once
 
@@ -59,7 +61,7 @@ struct Access {
     if constexpr (std::is_same_v<T, float>) {
       return (Floats)bits;
     } else if constexpr (std::is_same_v<T, BFloat16>) {
-      return (Floats)(__builtin_convertvector(bits, Words) << 16);
+      return (Floats)(Isa::extend(bits) << 16);
     } else {
       return Isa::widen_half(bits);
     }
@@ -70,11 +72,18 @@ struct Access {
     if constexpr (std::is_same_v<T, float>) {
       return (Words)value.v;
     } else if constexpr (std::is_same_v<T, BFloat16>) {
-      const Words bits = (Words)value.v;
-      const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      return __builtin_convertvector(value.v == value.v ? rounded : Words{} + 0x7fc0, Bits);
+      return Isa::shorten(to_bfloat16(value.v));
     } else {
       return Isa::narrow_half(value.v);
+    }
+  }
+
+  // widen(narrow(value)), in fewer instructions.
+  static FASTDP_INLINE Floats rounded(Lanes<Isa> value) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return (Floats)(to_bfloat16(value.v) << 16);
+    } else {
+      return widen(narrow(value)).v;
     }
   }
 
@@ -84,6 +93,20 @@ struct Access {
 
   static FASTDP_INLINE void store(char* array, int64_t index, int count, Lanes<Isa> value) {
     store_bits(array, index, count, narrow(value));
+  }
+
+  // A hint, harmless past the array's end. The hardware's own prefetching stops at each page.
+  static FASTDP_INLINE void fetch_ahead(const char* array, int64_t index) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (index + kAhead) * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+  }
+
+ private:
+  static constexpr int64_t kAhead = 512;  // elements
+
+  static FASTDP_INLINE Words to_bfloat16(Floats value) {
+    const Words bits = (Words)value;
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
   }
 };
 

@@ -30,8 +30,10 @@ struct Loops {
   template <class T>
   static FASTDP_INLINE Vector total(const Sources& from, int64_t i, int n) {
     if (from.count == 0) return 0.0f;
+    Access<Isa, T>::fetch_ahead(from.first, i);
     Vector sum = Access<Isa, T>::load(from.first, i, n);
     for (int s = 1; s < from.count; ++s) {
+      Access<Isa, T>::fetch_ahead(from.first + s * from.stride, i);
       sum = sum + Access<Isa, T>::load(from.first + s * from.stride, i, n);
     }
     return sum;
@@ -59,20 +61,22 @@ struct Loops {
   template <class T>
   static double sum_squares(const SquaresTask task) {
     constexpr int kPartials = 16;
-    double partials[kPartials] = {};
+    using Doubles = typename Isa::Doubles;
+    constexpr int kHalf = kLanes / 2;
+    Doubles partials[kPartials / kHalf] = {};
     const float factor = factor_of(task.from);
     const auto add = [&](int64_t i, int n, int first) FASTDP_INLINE_LAMBDA {
       const Vector value = total<T>(task.from, i, n) * factor;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        partials[first + lane] += double{value.v[lane]} * double{value.v[lane]};
-      }
+      const Doubles low = Isa::low_doubles(value.v), high = Isa::high_doubles(value.v);
+      partials[first / kHalf] += low * low;
+      partials[first / kHalf + 1] += high * high;
     };
     int64_t i = 0;
     for (; i + kPartials <= task.count; i += kPartials) {
       for (int first = 0; first < kPartials; first += kLanes) add(i + first, kLanes, first);
     }
     double result = 0;
-    for (const double partial : partials) result += partial;
+    for (int k = 0; k < kPartials; ++k) result += partials[k / kHalf][k % kHalf];
     for (; i < task.count; ++i) {
       const double value = (total<T>(task.from, i, 1) * factor).v[0];
       result += value * value;
@@ -104,11 +108,14 @@ struct Loops {
     int unlike = -1;
 
     for_each_vector(task.count, [&](int64_t i, int n) FASTDP_INLINE_LAMBDA {
+      Weights::fetch_ahead(task.weight, i);
+      if constexpr (kMaster) States::fetch_ahead(master, i);
+      for (int k = 0; k < Formula::kStates; ++k) States::fetch_ahead(task.state[k], i);
       const Bits before = Weights::load_bits(task.weight, i, n);
       Vector w = Weights::widen(before);
       if constexpr (kMaster) {
         const Vector precise = States::load(master, i, n);
-        w = Weights::widen(Weights::narrow(precise)).v == w.v ? precise.v : w.v;
+        w = Weights::rounded(precise) == w.v ? precise.v : w.v;
       }
       Vector h[kMaxStates];
       for (int k = 0; k < Formula::kStates; ++k) h[k] = States::load(task.state[k], i, n);
@@ -122,6 +129,7 @@ struct Loops {
       for (int r = 0; r < replicas.count; ++r) {
         // A store fetches the line anyway, so looking at it first costs no memory traffic.
         char* replica = task.weight + replicas.offsets[r];
+        Weights::fetch_ahead(replica, i);
         if (Isa::any(Weights::load_bits(replica, i, n) ^ before)) unlike = r;
         Weights::store_bits(replica, i, n, after);
       }

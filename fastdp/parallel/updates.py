@@ -9,7 +9,7 @@ from fastdp.errors import TrainingError
 from fastdp.parallel.layout import Slot
 from fastdp.parallel.optimizer import AdoptedOptimizer
 from fastdp.parallel.rounds import Rounds
-from fastdp.parallel.sharded_grad import is_consumed, whole
+from fastdp.parallel.sharded_grad import ShardedGrad, is_consumed
 
 
 def run_step(adopted: AdoptedOptimizer, rounds: Rounds, skip_averaged: bool) -> None:
@@ -21,10 +21,11 @@ def run_step(adopted: AdoptedOptimizer, rounds: Rounds, skip_averaged: bool) -> 
             grad = slot.parameter.grad
             if grad is None or (skip_averaged and slot.averaged):
                 continue
-            cell = rounds.own_cell(slot, grad)
+            if type(grad) is ShardedGrad:
+                cell = rounds.own_cell(slot, grad)
+                grad = None if cell and cell.is_in_shards() else grad.cell.value()
             address = 0
-            if cell is None or not cell.is_in_shards():
-                grad = whole(grad)
+            if grad is not None:
                 lent.append(grad if slot.fits(grad) else slot.conform(grad))
                 address = lent[-1].data_ptr()
             updates.append((slot.index, number, address, *addresses(slot, names)))

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 
 import pytest
@@ -44,19 +43,6 @@ def test_architectures(tmp_path):
     everything = targets("")
     assert " for sm_75 sm_80 sm_90 " in everything and " compute_" in everything
     assert "holds 'Hopper'" in targets("Hopper")
-
-
-def test_importing_starts_neither_cuda_nor_a_thread():
-    script = """
-import os, torch
-def state():
-    return len(os.listdir("/proc/self/task")), "libcuda.so" in open("/proc/self/maps").read()
-before = state()
-import fastdp
-fastdp._C.cuda_build()
-assert state() == before
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def one_rank():

@@ -22,6 +22,8 @@ VERSION_1 = Path(__file__).parent / "data" / "stats_version_1.jsonl"
 # Twenty times a step of the loop, so that a busy machine does not drown it.
 LONG = 0.08
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture
 def diagnose(capsys, tmp_path):

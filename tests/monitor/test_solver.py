@@ -142,6 +142,7 @@ def net(rank, world_size):
 """
 
 
+@pytest.mark.alone
 def test_train_ends_with_the_diagnosis(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(SLOW_NET)

@@ -65,6 +65,7 @@ def loses_a_rank(job, victim, moment):
     time.sleep(0.5)  # as long as an interpreter takes to exit
 
 
+@pytest.mark.alone
 @on_cpus
 @pytest.mark.parametrize(
     ("victim", "moment"), [(1, "between"), (1, "backward"), (2, "step"), (0, "backward")]
@@ -130,7 +131,7 @@ def freezes(rank, world_size):
     job = Job(rank % 3, 3, SETTINGS[[0, 3][rank // 3]], options=options)
     model, optimizer = job.start()
     if job.rank == 1:
-        time.sleep(0.5)  # for the others to finish setting up
+        time.sleep(2)  # for the others to finish setting up
         os.kill(os.getpid(), signal.SIGSTOP)
     lines = []
     logging.getLogger("fastdp").addFilter(lambda record: lines.append(record.getMessage()))
@@ -158,6 +159,7 @@ def is_interrupted(job):
     store.wait(["interrupted"])
 
 
+@pytest.mark.alone
 @on_cpus
 def test_ctrl_c_ends_a_wait(setting):
     run_fused(is_interrupted, setting)

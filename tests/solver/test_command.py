@@ -163,12 +163,3 @@ def test_failure_shows_the_first_real_traceback():
     result = launch("--ranks", "2", FAULT="raise")
     assert result.returncode == 1
     assert re.search(r"(?s)fastdp: error: rank 1 failed:.*KeyError: 'planted'\n$", result.stderr)
-
-
-def test_importing_starts_nothing():
-    check = (
-        "import fastdp, fastdp.caffe, sys, threading, torch\n"
-        "assert threading.active_count() == 1 and not torch.cuda.is_initialized()\n"
-        "assert 'google.protobuf' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True, timeout=200)
