@@ -7,16 +7,18 @@ BUILD_INPUTS := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f
 NATIVE_SOURCES := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh')
 
-.PHONY: demo test test-native test-python lint bench clean
+.PHONY: demo test build-native test-native test-python lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 test: test-native test-python
 
-test-native: .venv/has-all
+build-native: .venv/has-cmake
 	$(BIN)/cmake -S . -B build/native -GNinja -DFASTDP_PYTHON=OFF -DFASTDP_TESTS=ON -DFASTDP_WERROR=ON
 	$(BIN)/cmake --build build/native
+
+test-native: build-native
 	$(BIN)/ctest --test-dir build/native --output-on-failure -j2
 
 test-python: .venv/has-all
@@ -44,10 +46,14 @@ clean:
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
+.venv/has-cmake: | .venv/pyvenv.cfg
+	$(BIN)/pip install "cmake>=3.24" ninja
+	touch $@
+
 .venv/has-demo: $(BUILD_INPUTS) | .venv/pyvenv.cfg
 	$(BIN)/pip install --editable ".[demo]"
 	touch $@
 
-.venv/has-all: $(BUILD_INPUTS) | .venv/pyvenv.cfg
+.venv/has-all: $(BUILD_INPUTS) | .venv/has-cmake
 	$(BIN)/pip install --editable ".[demo,lint,test]"
 	touch $@ .venv/has-demo

@@ -55,6 +55,7 @@ def stages(rehearse: bool, figures: Path) -> list[Stage]:
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
     cmake = ["-GNinja", "-DFASTDP_CUDA=ON", "-DFASTDP_TESTS=ON", "-DFASTDP_PYTHON=OFF"]
     benchmark = [sys.executable, "-m", "benchmarks.update_kernel", "--json", str(figures)]
+    bench = [sys.executable, "-m", "fastdp", "bench", "--against", "ddp"]
     return [
         Stage(
             "build",
@@ -89,6 +90,19 @@ def stages(rehearse: bool, figures: Path) -> list[Stage]:
             {"FASTDP_TEST_SMALL": "1"},
         ),
         Stage("peer", 130, [[*core, "-k", peer]]),
+        Stage(
+            "bandwidth",
+            200,
+            [
+                ["cmake", "--build", str(NATIVE), "--target", "bench_update"],
+                [
+                    str(NATIVE / "bench_update"),
+                    *(["--rounds", "1"] if rehearse else ["--gpu", "0"]),
+                ],
+                [*bench, "--model", "resnet18", *("--ranks 1" if rehearse else "--gpus 0").split()],
+            ],
+            by_default=False,
+        ),
         Stage("nccl-all", BUDGET_SECONDS, [[*parallel, "-k", nccl]], by_default=False),
         Stage("peer-all", BUDGET_SECONDS, [[*parallel, "-k", peer]], by_default=False),
     ]

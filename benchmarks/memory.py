@@ -9,6 +9,7 @@ shared page among those that map it, from before the model is built until after 
 import multiprocessing
 import os
 import re
+import statistics
 import threading
 import time
 from pathlib import Path
@@ -22,7 +23,7 @@ import fastdp
 from fastdp.bench.contenders import Contender
 from fastdp.bench.models import MODELS
 
-RANKS, STEPS, TARGET = 2, 12, 0.85
+RANKS, STEPS, ROUNDS, TARGET = 2, 12, 3, 0.85
 
 
 def pss_mib(process: int) -> float:
@@ -73,8 +74,12 @@ def measure(engine: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    results = {engine: measure(engine) for engine in ("DDP", "fastdp")}
-    print(f"{'MiB a rank':12}{'peak':>8}{'optimizer state':>18}")
+    rounds = [{engine: measure(engine) for engine in ("DDP", "fastdp")} for _ in range(ROUNDS)]
+    results = {
+        engine: [statistics.median(row[engine][column] for row in rounds) for column in (0, 1)]
+        for engine in rounds[0]
+    }
+    print(f"{'MiB a rank':12}{'peak':>8}{'optimizer state':>18}   (medians of {ROUNDS})")
     for engine, (peak, state) in results.items():
         print(f"{engine:12}{peak:8.0f}{state:18.0f}")
     peak, state = (ours / theirs for theirs, ours in zip(*results.values(), strict=True))

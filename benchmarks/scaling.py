@@ -6,6 +6,7 @@ Set-up is `fuse` and the first step. A step runs from gradients ready to weights
 smaller model of each pair is too large for the caches, or too small for memory to matter.
 """
 
+import gc
 from functools import partial
 from time import perf_counter
 
@@ -20,7 +21,7 @@ from tests import ranks
 TARGET = 12
 # Tensors, and the elements in each.
 PAIRS = {
-    "parameters": ((26, 1_000_000), (26, 10_000_000)),
+    "parameters": ((10, 1_000_000), (10, 10_000_000)),
     "tensors": ((400, 512), (4000, 512)),
 }
 
@@ -39,13 +40,14 @@ def set_ups(shape: tuple[int, int], count: int) -> list[float]:
     seconds = []
     for _ in range(count):
         contender, taken = fused(shape)
-        contender.model.close()
+        del contender
+        gc.collect()
         seconds.append(taken)
     return seconds
 
 
 def measure(_: int, __: int, pair: tuple[tuple[int, int], ...]) -> dict[str, list[float]]:
-    set_up = race.race({str(shape): partial(set_ups, shape) for shape in pair}, 3)
+    set_up = race.race({str(shape): partial(set_ups, shape) for shape in pair}, 5)
     step = race.race({str(shape): without_forward(fused(shape)[0], 1.0) for shape in pair}, 20)
     kinds = {"set-up": set_up, "step": step}
     return {kind: [row.median for row in times.values()] for kind, times in kinds.items()}

@@ -130,9 +130,10 @@ void run(const Options& options) {
 
 int main(int argc, char** argv) {
   using namespace fastdp::bench;
+  // Arrays that lie a large power of two apart evict each other from some CPUs' first cache.
   const Options options = parse(argc, argv,
-                                {{"--elements", {1 << 25, kBlock, "in each array"}},
+                                {{"--elements", {26'000'000, kBlock, "in each array"}},
                                  {"--gpu", {-1, -1, "which GPU, or -1 for one CPU thread"}},
-                                 {"--rounds", {9, 1, "timed turns"}}});
+                                 {"--rounds", {21, 1, "timed turns"}}});
   return report_errors([&] { run(options); });
 }
