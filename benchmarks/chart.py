@@ -23,7 +23,7 @@ def draw(results: dict[str, dict[str, Times]], path: str) -> None:
             whisker = {"xerr": [[median - low], [high - median]], "error_kw": {"linewidth": 0.8}}
             bar = axes.barh(label, median, color=colour, **whisker)
             axes.bar_label(bar, [f"{median:.0f}"], padding=3, fontsize=9)
-        axes.set_title(f"{model}: {times['ddp'].median / times['fastdp'].median:.2f}x", loc="left")
+        axes.set_title(f"{model}: {times['ddp'].over(times['fastdp']):.2f}x", loc="left")
         axes.set(xticks=[], ylim=(len(names) - 0.4, -0.6))
         axes.margins(x=0.25)
         axes.tick_params(length=0)

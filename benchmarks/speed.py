@@ -91,11 +91,15 @@ def without_forward(contender: Contender, batch: Any) -> race.Turn:
 
 class NoUpdate(torch.optim.SGD):
     def step(self) -> None:
-        """Leaves the passes alone to be timed: no engine can take less than they do."""
+        """Leaves only the passes to be timed."""
 
 
 def passes_alone(load: Workload) -> Contender:
     model = copy.deepcopy(load.model)
+    # The engines free each gradient at once. Keeping large ones would add page faults.
+    for parameter in model.parameters():
+        if parameter.nbytes >= 1 << 20:
+            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
     return Contender(model, NoUpdate(model.parameters()))
 
 
@@ -156,7 +160,7 @@ def main() -> None:
     chosen |= {"shard": args.shard, "overlap": args.overlap}
     options = {name: value for name, value in chosen.items() if value}
 
-    print(f"torch {torch.__version__}; ms: median (quartiles), and as a multiple of fastdp's")
+    print(f"torch {torch.__version__}; ms: median (quartiles), and the median ratio to fastdp's")
     results = {}
     with contextlib.ExitStack() as stack:
         try:
@@ -167,13 +171,13 @@ def main() -> None:
         for name in args.cases or CASES:
             case, work = CASES[name], (name, args.steps, options)
             times = ranks.run(measure, case.ranks, *work, enter=enter, seconds=3600)[0]
-            results[name], ours = times, times["fastdp"].median
+            results[name], ours = times, times["fastdp"]
             target = 1 if options else case.target
-            met = times["ddp"].median / ours >= target
+            met = times["ddp"].over(ours) >= target
             print(f"{name}: target {target}x {'met' if met else 'MISSED'}")
             for contender, row in times.items():
                 spread = "({:.4g}-{:.4g})".format(*row.quartiles)
-                print(f"  {contender:14}{row.median:9.4g} {spread:20}{row.median / ours:6.2f}x")
+                print(f"  {contender:14}{row.median:9.4g} {spread:20}{row.over(ours):6.2f}x")
     if args.chart:
         draw({name: times for name, times in results.items() if "fsdp2" in times}, args.chart)
 

@@ -134,6 +134,7 @@ def _measure(rank: int, world_size: int, device: torch.device, job: Job) -> form
             "quartiles_ms": times[name].quartiles,
             "mean_ms": mean,
             "samples_per_second": 1e3 * load.batch_size * world_size / mean,
+            "speed_up": times[name].over(times["fastdp"]),
             "weight_gap": gap,
             "ms": times[name].ms,
         }

@@ -29,7 +29,7 @@ def table(result: Result) -> str:
         spread = "{:.2f} - {:.2f}".format(*row["quartiles_ms"])
         line = f"{name:8}{row['median_ms']:11.2f}{spread:>20}{row['samples_per_second']:12.1f}"
         if row is not ours:
-            line += f"{row['median_ms'] / ours['median_ms']:9.2f}x{row['weight_gap']:12.1e}"
+            line += f"{row['speed_up']:9.2f}x{row['weight_gap']:12.1e}"
         lines.append(line)
     return "\n".join(lines)
 

@@ -39,6 +39,10 @@ class Times:
         low, _, high = statistics.quantiles(self.ms, method="inclusive")
         return low, high
 
+    def over(self, other: "Times") -> float:
+        """The median ratio of steps from the same round, which cancels a machine's slow spells."""
+        return statistics.median(a / b for a, b in zip(self.ms, other.ms, strict=True))
+
 
 def back_to_back(step: Callable[[], object], device: torch.device) -> Turn:
     """Steps as a script runs them: on a GPU the host waits only at the end of the turn."""

@@ -80,7 +80,9 @@ def test_every_peer_reaches_the_same_weights(net, ranks, dtype):
     (status, output, _), *others = run(as_rank, ranks, words)
     rows = json.loads(output)["contenders"]
     assert status == 0 and list(rows) == ["fastdp", "ddp", "zero", "fsdp2"]
-    assert all(len(row["ms"]) == 30 for row in rows.values())
+    ours, theirs = (torch.tensor(rows[name]["ms"]) for name in ("fastdp", "ddp"))
+    assert len(ours) == 30
+    assert rows["ddp"]["speed_up"] == pytest.approx(float((theirs / ours).quantile(0.5)), rel=1e-5)
     assert all(other[:2] == (0, "") for other in others)
 
 
