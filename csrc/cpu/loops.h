@@ -27,16 +27,28 @@ struct Loops {
     return from.pending ? from.scale * *from.pending : from.scale;
   }
 
+  // The sources' sum, for kVectors vectors in a row.
+  template <class T, int kVectors>
+  static FASTDP_INLINE void totals(const Sources& from, int64_t i, int n,
+                                   Vector (&sums)[kVectors]) {
+    using Elements = Access<Isa, T>;
+    Elements::fetch_ahead(from.first, i);
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] = from.count ? Elements::load(from.first, i + v * kLanes, n) : 0.0f;
+    }
+    for (int s = 1; s < from.count; ++s) {
+      const char* source = from.first + s * from.stride;
+      Elements::fetch_ahead(source, i);
+      for (int v = 0; v < kVectors; ++v)
+        sums[v] = sums[v] + Elements::load(source, i + v * kLanes, n);
+    }
+  }
+
   template <class T>
   static FASTDP_INLINE Vector total(const Sources& from, int64_t i, int n) {
-    if (from.count == 0) return 0.0f;
-    Access<Isa, T>::fetch_ahead(from.first, i);
-    Vector sum = Access<Isa, T>::load(from.first, i, n);
-    for (int s = 1; s < from.count; ++s) {
-      Access<Isa, T>::fetch_ahead(from.first + s * from.stride, i);
-      sum = sum + Access<Isa, T>::load(from.first + s * from.stride, i, n);
-    }
-    return sum;
+    Vector sum[1];
+    totals<T>(from, i, n, sum);
+    return sum[0];
   }
 
   template <class T>
@@ -96,44 +108,77 @@ struct Loops {
     return result;
   }
 
-  // The one kernel: sum the sources, scale, decay, update, write the destinations.
-  template <class Formula, class Weight, class State>
-  static int update(const UpdateTask task, const Replicas replicas) {
+  // Updates kVectors vectors of n lanes from element i. Returns a replica that was unlike, or -1.
+  template <class Formula, class Weight, class State, int kVectors>
+  static FASTDP_INLINE int update_run(const UpdateTask& task, const Replicas& replicas,
+                                      float factor, int64_t i, int n) {
     using Weights = Access<Isa, Weight>;
     using States = Access<Isa, State>;
     using Bits = typename Weights::Bits;
     constexpr bool kMaster = !std::is_same_v<Weight, State>;
     char* const master = reinterpret_cast<char*>(task.master);
-    const float factor = factor_of(task.gradient);
-    int unlike = -1;
 
-    for_each_vector(task.count, [&](int64_t i, int n) FASTDP_INLINE_LAMBDA {
-      Weights::fetch_ahead(task.weight, i);
-      if constexpr (kMaster) States::fetch_ahead(master, i);
-      for (int k = 0; k < Formula::kStates; ++k) States::fetch_ahead(task.state[k], i);
-      const Bits before = Weights::load_bits(task.weight, i, n);
-      Vector w = Weights::widen(before);
+    Weights::fetch_ahead(task.weight, i);
+    if constexpr (kMaster) States::fetch_ahead(master, i);
+    for (int k = 0; k < Formula::kStates; ++k) States::fetch_ahead(task.state[k], i);
+    Vector gradients[kVectors];
+    totals<Weight>(task.gradient, i, n, gradients);
+
+    Bits before[kVectors], after[kVectors];
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t at = i + v * kLanes;
+      before[v] = Weights::load_bits(task.weight, at, n);
+      Vector w = Weights::widen(before[v]);
       if constexpr (kMaster) {
-        const Vector precise = States::load(master, i, n);
+        const Vector precise = States::load(master, at, n);
         w = Weights::rounded(precise) == w.v ? precise.v : w.v;
       }
       Vector h[kMaxStates];
-      for (int k = 0; k < Formula::kStates; ++k) h[k] = States::load(task.state[k], i, n);
+      for (int k = 0; k < Formula::kStates; ++k) h[k] = States::load(task.state[k], at, n);
 
-      w = rules::updated<Formula>(task.scalars, w, total<Weight>(task.gradient, i, n) * factor, h);
+      w = rules::updated<Formula>(task.scalars, w, gradients[v] * factor, h);
 
-      for (int k = 0; k < Formula::kStates; ++k) States::store(task.state[k], i, n, h[k]);
-      if constexpr (kMaster) States::store(master, i, n, w);
-      const Bits after = Weights::narrow(w);
-      Weights::store_bits(task.weight, i, n, after);
-      for (int r = 0; r < replicas.count; ++r) {
-        // A store fetches the line anyway, so looking at it first costs no memory traffic.
-        char* replica = task.weight + replicas.offsets[r];
-        Weights::fetch_ahead(replica, i);
-        if (Isa::any(Weights::load_bits(replica, i, n) ^ before)) unlike = r;
-        Weights::store_bits(replica, i, n, after);
+      for (int k = 0; k < Formula::kStates; ++k) States::store(task.state[k], at, n, h[k]);
+      if constexpr (kMaster) States::store(master, at, n, w);
+      after[v] = Weights::narrow(w);
+      Weights::store_bits(task.weight, at, n, after[v]);
+    }
+
+    int unlike = -1;
+    for (int r = 0; r < replicas.count; ++r) {
+      // A store fetches the line anyway, so looking at it first costs no memory traffic.
+      char* replica = task.weight + replicas.offsets[r];
+      Weights::fetch_ahead(replica, i);
+      Bits changed{};
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; ++v) {
+        changed |= Weights::load_bits(replica, i + v * kLanes, n) ^ before[v];
+        Weights::store_bits(replica, i + v * kLanes, n, after[v]);
       }
-    });
+      if (Isa::any(changed)) unlike = r;
+    }
+    return unlike;
+  }
+
+  // The one kernel: sum the sources, scale, decay, update, write the destinations.
+  template <class Formula, class Weight, class State>
+  static int update(const UpdateTask task, const Replicas replicas) {
+    // With narrow vectors the instructions set the pace, so two share the hints and branches.
+    constexpr int kVectors = kLanes < 16 ? 2 : 1;
+    const float factor = factor_of(task.gradient);
+    int unlike = -1;
+    int64_t i = 0;
+    for (; i + kVectors * kLanes <= task.count; i += kVectors * kLanes) {
+      const int found =
+          update_run<Formula, Weight, State, kVectors>(task, replicas, factor, i, kLanes);
+      if (found >= 0) unlike = found;
+    }
+    for (; i < task.count; i += kLanes) {
+      const int n = task.count - i < kLanes ? task.count - i : kLanes;
+      const int found = update_run<Formula, Weight, State, 1>(task, replicas, factor, i, n);
+      if (found >= 0) unlike = found;
+    }
     return unlike;
   }
 
