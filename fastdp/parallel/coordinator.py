@@ -19,6 +19,7 @@ from fastdp.parallel import survey, updates
 from fastdp.parallel.averaging import Averager
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.buffers import BufferSync
+from fastdp.parallel.heap import keep_freed_memory
 from fastdp.parallel.hooks import Hooks, in_backward
 from fastdp.parallel.layout import Layout
 from fastdp.parallel.memory import is_dense, overwrite_through
@@ -111,6 +112,8 @@ class Coordinator:
         self._drain = weakref.finalize(self, _drain, self.backend.native_device, os.getpid())
         if device.type == "cuda":
             _abandon_gpus_after_a_crash()
+        elif self.backend.ranks.size > 1:
+            keep_freed_memory()
         (self.averager or self).backend.announce()
         self._warn_of_limits(members)
 
