@@ -54,7 +54,7 @@ def bench(
     peers = [_one_of(PEERS, name, "--against") for name in against.split(",") if name.strip()]
     job = Job(model, batch_size, dtype, forward_only, list(dict.fromkeys(peers)), steps)
     mode = "GPU" if torch.cuda.device_count() else "CPU"
-    devices = choose(SolverConfig(solver_mode=mode), gpus, ranks)
+    devices = choose(SolverConfig(solver_mode=mode), gpus, ranks, cause="The launcher")
     with _stdout_on_stderr():
         if is_launched():
             with launched_rank(devices) as (rank, world_size, device):
@@ -112,6 +112,8 @@ def _measure(rank: int, world_size: int, device: torch.device, job: Job) -> form
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+    # Inference takes that path only in layers without hooks, so not for every contender.
+    torch.backends.mha.set_fastpath_enabled(False)
     load = workload.build(job.model, job.batch_size, DTYPES[job.dtype], device)
     contenders = {"fastdp": with_fastdp(load)} | {name: PEERS[name](load) for name in job.peers}
     turns = {}

@@ -57,6 +57,11 @@ def _devices(
     return chosen
 
 
+def backends_for(device: torch.device) -> str:
+    """GPU ranks get Gloo too, for exchanges that should not wait for the device."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
 def join_local_group(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
     """Takes this rank's share of the machine, and starts the default group on loopback."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -65,8 +70,7 @@ def join_local_group(store: dist.Store, rank: int, size: int, device: torch.devi
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backends_for(device), store=store, rank=rank, world_size=size)
 
 
 def _end_with_launcher() -> None:

@@ -131,6 +131,19 @@ def test_choice_of_gpus(settings, gpus, launched, expected, monkeypatch):
         assert [device.index for device in devices.choose(config, gpus, None)] == expected
 
 
+@pytest.mark.parametrize(
+    ("world_size", "gpus", "expected"), [(4, None, [0, 1, 2]), (4, "1,2", [1, 2]), (1, None, [0])]
+)
+def test_gpus_under_a_launcher_that_does_not_count_local_ranks(
+    world_size, gpus, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", str(world_size))
+    chosen = devices.choose(command.SolverConfig(solver_mode="GPU"), gpus, None)
+    assert [device.index for device in chosen] == expected
+
+
 def test_two_ranks_with_timing():
     options = "--set", "solver_mode=GPU", "--set", "display=10", "--run-dir", "run", "--timing"
     result = launch("--ranks", "2", *options)
