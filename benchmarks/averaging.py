@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fastdp
-from benchmarks.speed import named
+from benchmarks.steps import named
 from fastdp.bench.contenders import with_ddp, with_fastdp
 from tests.network import NoNamespacesError, limited_link
 from tests.ranks import run

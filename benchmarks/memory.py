@@ -37,6 +37,7 @@ def train(rank: int, _: int, engine: str, reports: Any, meeting: Any) -> None:
     reports.put(os.getpid())
     meeting.wait(60)
     meeting.wait(60)  # the baseline has been taken
+    # Not the bench's contenders, which would keep a second copy of the model.
     model = MODELS["mlp"].build()
     optimizer = torch.optim.AdamW(model.parameters(), fused=engine == "DDP" or None)
     if engine == "DDP":

@@ -13,7 +13,7 @@ from time import perf_counter
 import torch
 
 import fastdp
-from benchmarks.speed import ReadyGradients, without_forward
+from benchmarks.steps import ReadyGradients, without_forward
 from fastdp.bench import race
 from fastdp.bench.contenders import Contender
 from tests import ranks

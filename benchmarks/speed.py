@@ -1,6 +1,7 @@
 """The speed targets: fastdp against its peers on the same CPU ranks, in turns.
 
-    python -m benchmarks.speed [--steps N] [--transport gloo | --link RATE] [--chart F] [CASE ...]
+    python -m benchmarks.speed [--steps N] [--transport gloo | --link RATE] [--shard]
+                               [--overlap WHEN] [--chart F] [CASE ...]
 
 docs/performance.md has the method. `--link 1gbit` puts the two ranks in network namespaces joined
 at that rate, which needs root. Over a network the only peer is DDP.
@@ -9,84 +10,21 @@ at that rate, which needs root. Over a network the only peer is DDP.
 import argparse
 import contextlib
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from benchmarks.chart import draw
-from fastdp.bench import race, workload
+from benchmarks.steps import clipped_steps, named, ready, whole_steps, without_forward
+from fastdp.bench import race
 from fastdp.bench.contenders import PEERS, Contender, with_fastdp
 from fastdp.bench.workload import Workload
 from tests import network, ranks
 
-CPU = torch.device("cpu")
 ALONE = "passes alone"
-
-
-class _HandOver(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gradients: list[Tensor], *parameters: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = tuple(ctx.gradients)
-        ctx.gradients.clear()  # autograd copies a gradient that anyone else still holds
-        return None, *gradients
-
-
-class ReadyGradients(nn.Module):
-    """Its forward pass makes the gradients, so that backward only hands them over."""
-
-    def __init__(self, tensors: int, elements: int) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(torch.zeros(elements) for _ in range(tensors))
-
-    def forward(self, value: float) -> Tensor:
-        weights = list(self.parameters())
-        return _HandOver.apply([torch.full_like(weight, value) for weight in weights], *weights)
-
-
-def ready(tensors: int, elements: int, dtype: torch.dtype = torch.float32) -> Workload:
-    model = ReadyGradients(tensors, elements).to(dtype)
-    return Workload("", model, 1.0 + torch.distributed.get_rank(), 1)
-
-
-def named(name: str) -> Workload:
-    return workload.build(name, None, torch.float32, CPU)
-
-
-def whole_steps(contender: Contender, batch: Any) -> race.Turn:
-    return race.back_to_back(partial(contender.train, batch), CPU)
-
-
-def clipped_steps(contender: Contender, batch: Any) -> race.Turn:
-    def step() -> None:
-        contender.model(batch).backward()
-        nn.utils.clip_grad_norm_(contender.model.parameters(), 0.01)
-        contender.optimizer.step()
-        contender.optimizer.zero_grad()
-
-    return race.back_to_back(step, CPU)
-
-
-def without_forward(contender: Contender, batch: Any) -> race.Turn:
-    def step() -> float:
-        loss = contender.model(batch)
-        start = time.perf_counter()
-        loss.backward()
-        contender.optimizer.step()
-        seconds = time.perf_counter() - start
-        contender.optimizer.zero_grad()
-        return seconds
-
-    return lambda steps: [step() for _ in range(steps)]
 
 
 class NoUpdate(torch.optim.SGD):

@@ -115,9 +115,12 @@ Connect connector(const std::shared_ptr<Device>& device, const Group& group, boo
 
 void run(const Options& options, const Group& group) {
   const int gpus = options.at("--gpus").value, rounds = options.at("--rounds").value;
-  const int gpu = gpus ? group.rank % gpus : -1;
+  const int gpu = gpus ? group.rank : -1;
   const bool nccl = options.at("--nccl").value;
   if (nccl && !gpus) throw InputError("NCCL needs GPUs. Pass --gpus too.");
+  if (gpus && gpus < group.size) {  // they would take turns on a card, and time the turns
+    throw InputError("each rank needs a GPU of its own. Raise --gpus, or lower --ranks.");
+  }
   const std::shared_ptr<Device> device = make_device(gpu, group);
   const Connect connect = connector(device, group, gpus, nccl);
   if (group.rank == 0) {
@@ -157,7 +160,7 @@ int main(int argc, char** argv) {
   const Options options =
       parse(argc, argv,
             {{"--ranks", {2, 2, "processes, of one thread each"}},
-             {"--gpus", {0, 0, "spread the ranks over this many GPUs, or 0 for CPUs"}},
+             {"--gpus", {0, 0, "how many there are, one for each rank; or 0 for CPUs"}},
              {"--nccl", {0, 0, "1 for NCCL in place of the peer transport"}},
              {"--max-kib", {1 << 20, 4, "of gradients; a rank needs 8 times that in memory"}},
              {"--rounds", {9, 1, "timed turns"}}});

@@ -13,12 +13,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 256 << 20
 # Setting either threshold stops glibc from raising the other, so this is where it would have ended.
 _MAPPED_BYTES = 32 << 20
+_RELATED_SETTINGS = "TRIM_THRESHOLD", "MMAP_THRESHOLD", "TOP_PAD", "MMAP_MAX"
 
 
 @functools.cache
 def keep_freed_memory() -> None:
     """For the whole process, unless the user has tuned the allocator."""
-    tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
+    tuned = any(f"MALLOC_{setting}_" in os.environ for setting in _RELATED_SETTINGS)
     if tuned or "malloc" in os.getenv("GLIBC_TUNABLES", "") or platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
