@@ -7,12 +7,15 @@ BUILD_INPUTS := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f
 NATIVE_SOURCES := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh')
 
-.PHONY: demo test build-native test-native test-python lint bench clean
+.PHONY: demo test test-slow build-native test-native test-python lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 test: test-native test-python
+
+test-slow: .venv/has-all
+	$(BIN)/python -m pytest -q -m slow
 
 build-native: .venv/has-cmake
 	$(BIN)/cmake -S . -B build/native -GNinja -DFASTDP_PYTHON=OFF -DFASTDP_TESTS=ON -DFASTDP_WERROR=ON
@@ -22,7 +25,7 @@ test-native: build-native
 	$(BIN)/ctest --test-dir build/native --output-on-failure -j2
 
 test-python: .venv/has-all
-	$(BIN)/python -m pytest -q -m "not alone" -n 3 --dist worksteal
+	$(BIN)/python -m pytest -q -m "not alone and not slow" -n 3 --dist worksteal
 	$(BIN)/python -m pytest -q -m alone
 
 lint: .venv/has-all

@@ -55,6 +55,7 @@ def test_the_language_model_has_one_curve_under_both_engines_and_across_a_resume
     assert start + rest == fused
 
 
+@pytest.mark.slow
 def test_the_fine_tune_has_one_curve_under_both_engines(tmp_path):
     runs = [["--steps", 4, "--engine", "ddp"], ["--steps", 4, "--output", tmp_path]]
     ddp, fused = run(_example, 2, "fine_tune.py", runs)[0]

@@ -106,7 +106,7 @@ class RollCall:
         remote = isinstance(host, dist.TCPStore)
         try:
             if remote:  # a connection of our own, which the script's waits cannot hold up
-                self._store = self._store.clone()
+                self._store = self._store.clone()  # type: ignore[attr-defined]
             while self._take_turn():
                 if self._stopping.wait(_POLL_SECONDS):
                     if self._take_turn() and remote and self._rank == 0:

@@ -4,6 +4,9 @@ foreach(sanitizer thread address)
   target_link_options(fastdp_engine_${sanitizer} PUBLIC -fsanitize=${sanitizer})
   target_include_directories(fastdp_engine_${sanitizer} PUBLIC tests)
 endforeach()
+# Checks that are calls compile in half the time of inlined ones.
+target_compile_options(fastdp_engine_address PUBLIC
+  $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
 
 function(fastdp_add_native_test name engine)
   add_executable(${name} tests/native/${name}.cpp)

@@ -135,6 +135,13 @@ def exact_gradient(job, parameter):
     return (job.randn(*parameter.shape) * 8).round() / 8
 
 
+def averaged(gradients):
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    dist.all_reduce(flat)
+    parts = (flat / dist.get_world_size()).split([gradient.numel() for gradient in gradients])
+    return [part.view(gradient.shape) for part, gradient in zip(parts, gradients, strict=True)]
+
+
 class GivenGradients(Assortment):
     def forward(self, gradients):
         return sum((p.float() * g).sum() for p, g in zip(self.parameters(), gradients, strict=True))
@@ -156,9 +163,8 @@ def mixed_precision(job, kernels=None):
             optimizer.zero_grad()
             model(gradients).backward()
             optimizer.step()
-            for master, gradient in zip(masters, gradients, strict=True):
-                dist.all_reduce(gradient)
-                master.grad = gradient / job.world_size
+            for master, gradient in zip(masters, averaged(gradients), strict=True):
+                master.grad = gradient
             reference.step()
         state = saved_state(optimizer)
         for i, (p, master) in enumerate(zip(net.parameters(), masters, strict=True)):
@@ -196,9 +202,8 @@ def without_masters(job):
         optimizer.zero_grad()
         model(gradients).backward()
         optimizer.step()
-        for (weight, buffer), gradient in zip(expected, gradients, strict=True):
-            dist.all_reduce(gradient)
-            momentum = 0.5 * buffer.float() + gradient / job.world_size
+        for (weight, buffer), gradient in zip(expected, averaged(gradients), strict=True):
+            momentum = 0.5 * buffer.float() + gradient
             weight.copy_(weight.float() - 0.125 * momentum)
             buffer.copy_(momentum)
     assert_close([p.detach() for p in net.parameters()], [w for w, _ in expected], tolerance=0)

@@ -21,6 +21,7 @@ def train(rank, world_size, folder):
     return solver.test()[0]["accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FOLDER.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_accuracy_after_1000_iterations_is_caffes(tmp_path):
     assert run(train, 2, tmp_path) == [pytest.approx(0.861, abs=0.01)] * 2
