@@ -25,7 +25,7 @@ inline Settings settings;
 inline thread_local int blocking_calls = 0;
 inline thread_local int launches = 0;
 
-// Allocations, mappings and communicators that have not been released.
+// Allocations, mappings, streams, events and communicators that have not been released.
 inline std::atomic<int> live_objects{0};
 
 // Runs `work` on the stream's thread, in order and after a random delay. The stream's GPU must be

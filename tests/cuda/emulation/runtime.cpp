@@ -171,6 +171,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
   CHECK(flags == cudaStreamNonBlocking, "streams that wait for the default one are not emulated");
+  ++emulation::live_objects;
   const std::lock_guard lock(machine.mutex);
   return *stream = new_stream(), cudaSuccess;
 }
@@ -179,6 +180,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   std::unique_lock lock(machine.mutex);
   const auto removed = machine.streams.extract(stream);
   lock.unlock();
+  --emulation::live_objects;
   return cudaSuccess;
 }
 
@@ -199,10 +201,15 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  ++emulation::live_objects;
   return *event = new CUevent_st, cudaSuccess;
 }
 
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  --emulation::live_objects;
+  return cudaSuccess;
+}
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (resolve(stream).gpu != event->gpu) return cudaErrorInvalidResourceHandle;
