@@ -38,6 +38,7 @@ def _main(fn, rank, world_size, args, device, enter, folder, pipe):
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
         )
+        dist.barrier()  # no rank may end while another is still connecting to it
         outcome = True, fn(rank, world_size, *args)
         pipe.send_bytes(pickle.dumps(outcome))
     except BaseException:

@@ -71,6 +71,8 @@ def join_local_group(store: dist.Store, rank: int, size: int, device: torch.devi
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(backends_for(device), store=store, rank=rank, world_size=size)
+    # A rank with little to do could otherwise exit, and fail one that is still connecting to it.
+    dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
 def _end_with_launcher() -> None:

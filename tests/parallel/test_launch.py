@@ -8,9 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import fastdp
+from fastdp.parallel.launch import join_local_group
 from tests.programs import ROOT
+from tests.ranks import run
 
 SCRIPT = """
 import os, signal, sys
@@ -100,6 +104,25 @@ def test_how_a_job_ends(tmp_path, transport, fault, message):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not list(scratch.iterdir()) and not list(Path("/dev/shm").glob("*fastdp*"))
+
+
+def join_beside_a_slow_rank(rank, world_size, folder):
+    dist.destroy_process_group()
+    connect = dist.init_process_group
+
+    def connect_slowly(*args, **kwargs):
+        connect(*args, **kwargs)
+        time.sleep(0.5 * rank)
+        (folder / f"connected {rank}").touch()
+
+    dist.init_process_group = connect_slowly
+    store = dist.FileStore(str(folder / "store"), world_size)
+    join_local_group(store, rank, world_size, torch.device("cpu"))
+    return len(list(folder.glob("connected *")))
+
+
+def test_no_rank_starts_its_work_before_all_have_connected(tmp_path):
+    assert run(join_beside_a_slow_rank, 2, tmp_path) == [2, 2]
 
 
 @pytest.mark.parametrize(
