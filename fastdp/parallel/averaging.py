@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel import averaged_state, survey
@@ -250,9 +250,19 @@ class Averager:
 
     def _reset(self, stepped: Sequence[AdoptedOptimizer]) -> None:
         masters = self._masters([p for _, _, p in self._shared(stepped)])
-        for state, _, parameter in self._shared(stepped):
-            state.pop(parameter, None)
+        for adopted in stepped:
+            for state, _, parameter in self._shared([adopted]):
+                state.pop(parameter, None)
+                state.update(_initial_state(adopted.optimizer, parameter))
         self._store_masters(masters)
+
+
+def _initial_state(optimizer: Optimizer, parameter: Tensor) -> dict[Tensor, Any]:
+    """In torch 2.9, Adagrad makes its state in the constructor and fails without it."""
+    if not isinstance(optimizer, Adagrad):
+        return {}
+    options = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
+    return Adagrad([parameter], **options).state
 
 
 def _form(name: str, tensor: Tensor) -> str:

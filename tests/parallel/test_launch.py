@@ -1,6 +1,8 @@
 """`spawn`: however a job ends, it says why and leaves nothing behind."""
 
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -27,7 +29,7 @@ def work(rank, world_size, transport, fault):
     for step in range(10**9):
         model(torch.ones(4)).sum().backward()
         if step == 3:
-            os.write(1, b"%d " % os.getpid() + os.linesep.encode())
+            os.write(1, b"pid %d " % os.getpid() + os.linesep.encode())
         if step == 5 and rank == 1 and fault == "raises":
             raise KeyError("the real cause")
         if step == 5 and rank == 1 and fault == "dies":
@@ -87,7 +89,10 @@ def test_how_a_job_ends(tmp_path, transport, fault, message):
         start_new_session=True,
     ) as launcher:
         try:
-            pids = [int(launcher.stdout.readline()) for _ in range(2)]
+            # Gloo prints there too in torch 2.9.
+            found = filter(None, (re.search(r"pid (\d+)", line) for line in launcher.stdout))
+            pids = [int(match[1]) for match in itertools.islice(found, 2)]
+            assert len(pids) == 2
             if fault == "launcher killed":
                 assert not listening_addresses(launcher.pid)
                 assert listening_addresses(pids[0]) == {"0100007F"}  # loopback

@@ -14,6 +14,7 @@ from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 import fastdp
+from fastdp.parallel.memory import CAN_EVICT
 from tests.ranks import run
 from tests.twins import (
     SETTINGS,
@@ -275,7 +276,11 @@ def compiled(job):
     ],
 )
 def test_as_under_ddp(setting, script):
-    compare(script, setting)
+    if script is swapped_data and setting.shard and not CAN_EVICT:
+        with pytest.raises(AssertionError, match="Keep a clone"):
+            compare(script, setting)
+    else:
+        compare(script, setting)
 
 
 @settings()
