@@ -108,7 +108,9 @@ def test_how_a_job_ends(tmp_path, transport, fault, message):
     while any(map(is_running, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
-    assert not list(scratch.iterdir()) and not list(Path("/dev/shm").glob("*fastdp*"))
+    made_by_torch_2_9 = {file.parent for file in scratch.glob("*/_remote_module_*.py")}
+    assert set(scratch.iterdir()) == made_by_torch_2_9
+    assert not list(Path("/dev/shm").glob("*fastdp*"))
 
 
 def join_beside_a_slow_rank(rank, world_size, folder):
