@@ -76,12 +76,14 @@ def test_step_has_no_closing_events_and_passes_max_iter(tmp_path):
     assert math.isnan(solver.loss)
     solver.step(3)
     assert (solver.iter, events(tmp_path)) == (3, "t0 l0")
+    solver.close()
 
 
 def test_average_loss_restarts_with_each_step(tmp_path):
     solver = nets.golden_solver(CASE, extra="display: 1 average_loss: 3", run_dir=tmp_path)
     solver.step(5)
     solver.step(2)
+    solver.close()
     text = "\n".join(logged(tmp_path))
     shown = re.findall(r"Iteration \d+ \(\S+ iter/s, \S+s/1 iters\), loss = (\S+)", text)
     losses = nets.CASES[CASE]["loss"]
@@ -95,7 +97,9 @@ def test_terminal_gets_a_bar_and_the_log_does_not(tmp_path, monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
-    make("display: 2", run_dir=tmp_path).step(5)
+    solver = make("display: 2", run_dir=tmp_path)
+    solver.step(5)
+    solver.close()
     assert re.search(r"0/5 \[00:00<\?, \?iter/s", terminal.getvalue())
     assert "Iteration 4, lr = 0.1" in terminal.getvalue()
     assert "0/5" not in "".join(logged(tmp_path))
@@ -105,7 +109,9 @@ def test_names_stay_text_in_the_log(tmp_path):
     def loss(model, batch):
         return {"loss": nets.squared_error(model, batch), "%s{}\n\x1b[2J": 1}
 
-    make("display: 1", nets.golden(loss=loss), run_dir=tmp_path).step(1)
+    solver = make("display: 1", nets.golden(loss=loss), run_dir=tmp_path)
+    solver.step(1)
+    solver.close()
     assert r"    Train net output #1: %s{}\n\x1b[2J = 1" in logged(tmp_path)
 
 
