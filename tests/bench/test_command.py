@@ -65,6 +65,7 @@ def test_dlbs_from_its_own_ranks_has_nothing_else_on_stdout(net):
     assert values["exp.cuda"] == (torch.version.cuda or "") and "exp.cudnn" in values
 
 
+@pytest.mark.slow
 def test_json_under_torchrun_is_printed_once():
     words = "--nproc-per-node=2 -m fastdp bench --model many-small --steps 2 --format json"
     result = json.loads(python(*TORCHRUN, *words.split()).stdout)

@@ -35,6 +35,7 @@ def test_cuda_is_left_out_only_if_nobody_asked_for_it(tmp_path):
     assert not configured and "FASTDP_CUDA=0" in output
 
 
+@pytest.mark.slow
 def test_architectures(tmp_path):
     def targets(wanted):
         return configure(tmp_path, "ON", CUDACXX=program("nvcc"), TORCH_CUDA_ARCH_LIST=wanted)[1]

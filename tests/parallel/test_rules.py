@@ -57,7 +57,7 @@ def every_rule(job):
 
 
 @settings()
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4])
+@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_rule(setting, world_size):
     compare(every_rule, setting, world_size=world_size)
 

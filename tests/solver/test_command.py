@@ -156,6 +156,7 @@ def test_two_ranks_with_timing():
         assert len(rows) == 3 and all(float(ms) > 0 for row in rows for ms in row.split())
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
     result = launch(launcher=(*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"))

@@ -57,6 +57,7 @@ def test_run_matches_caffe(world_size, case):
 
 
 # The default on CPUs is tested above.
+@pytest.mark.slow
 @settings(lambda setting: not (setting.lone_reads and setting.shard))
 def test_runs_match_caffe_on_every_transport(setting):
     by_rank = records(2, setting.device, transport=setting.transport, shard=setting.shard)
