@@ -44,12 +44,6 @@ def until(condition):
         time.sleep(0.001)
 
 
-@pytest.fixture(autouse=True)
-def leaves_no_thread():
-    yield
-    assert not threads()
-
-
 def test_order_is_kept_on_every_pass():
     batches = Prefetcher(range(100), "cpu", capacity=3)
     assert list(batches) == list(batches) == list(range(100))

@@ -37,7 +37,6 @@ def work(rank, world_size, transport, fault):
         optimizer.step()
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     fastdp.spawn(work, sys.argv[1:], devices=["cpu", "cpu"])
 """
 
