@@ -4,7 +4,7 @@ from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import FastdpError
 from fastdp.monitor.environment import environment
 from fastdp.monitor.monitor import Monitor
-from fastdp.parallel.launch import spawn
+from fastdp.parallel.cluster.launch import spawn
 from fastdp.parallel.options import Averaging
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
 from fastdp.solver.config import SolverConfig

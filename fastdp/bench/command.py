@@ -19,7 +19,7 @@ from fastdp.bench.contenders import PEERS, with_fastdp
 from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.messages import did_you_mean, quoted, warn_plainly
 from fastdp.monitor.environment import describe
-from fastdp.parallel.launch import spawn
+from fastdp.parallel.cluster.launch import spawn
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.devices import choose, is_launched, launched_rank
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from fastdp.errors import InputError
-from fastdp.parallel.launch import join_local_group
-from fastdp.parallel.waiting import collective_error
+from fastdp.parallel.cluster.launch import join_local_group
+from fastdp.parallel.cluster.waiting import collective_error
 
 if TYPE_CHECKING:
     from fastdp.caffe.solvers import CaffeSolver

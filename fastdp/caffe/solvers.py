@@ -12,11 +12,11 @@ from fastdp.caffe.nccl import NCCL
 from fastdp.caffe.net import CaffeNet
 from fastdp.caffe.process import settings
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel.memory import overwrite_through
 from fastdp.solver import checks, net_file, randomness, snapshot, start
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.solver import Solver
 from fastdp.solver.team import Call, Team
+from fastdp.tensors import overwrite_through
 
 
 class CaffeSolver(Solver):

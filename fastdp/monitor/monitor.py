@@ -24,7 +24,7 @@ from fastdp.monitor.nvml import Gauge
 from fastdp.monitor.recorder import Recorder
 from fastdp.monitor.tally import Scalars
 from fastdp.monitor.tensorboard import TensorBoard
-from fastdp.parallel.ranks import Ranks
+from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.wrapper import FusedDataParallel
 
 T = TypeVar("T")

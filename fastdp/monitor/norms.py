@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fastdp.parallel.sharded_grad import is_consumed
+from fastdp.parallel.gradients.sharded_grad import is_consumed
 
 # By kind, then by parameter.
 Table = dict[str, dict[str, float]]

@@ -10,8 +10,8 @@ import functools
 import torch
 from torch import Tensor
 
-from fastdp.parallel.layout import Layout
-from fastdp.parallel.memory import joined_by_kind, overwrite_through, split_back
+from fastdp.parallel.plan.layout import Layout
+from fastdp.tensors import joined_by_kind, overwrite_through, split_back
 
 
 def _broadcast(layout: Layout, data: Tensor) -> None:

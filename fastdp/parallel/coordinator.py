@@ -15,20 +15,21 @@ from torch.optim import Optimizer
 
 from fastdp import _C
 from fastdp.errors import FastdpError, TrainingError
-from fastdp.parallel import survey, updates
-from fastdp.parallel.averaging import Averager
-from fastdp.parallel.backend import Backend
+from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.buffers import BufferSync
-from fastdp.parallel.heap import keep_freed_memory
-from fastdp.parallel.hooks import Hooks, in_backward
-from fastdp.parallel.layout import Layout
-from fastdp.parallel.memory import is_dense, overwrite_through
-from fastdp.parallel.optimizer import AdoptedOptimizer
+from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.cluster.waiting import log
+from fastdp.parallel.gradients.hooks import Hooks, in_backward
+from fastdp.parallel.gradients.rounds import Rounds
+from fastdp.parallel.gradients.sharded_grad import ShardedGrad
+from fastdp.parallel.optim import updates
+from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.options import Options
-from fastdp.parallel.ranks import Ranks
-from fastdp.parallel.rounds import Rounds
-from fastdp.parallel.sharded_grad import ShardedGrad
-from fastdp.parallel.waiting import log
+from fastdp.parallel.plan import survey
+from fastdp.parallel.plan.backend import Backend
+from fastdp.parallel.plan.heap import keep_freed_memory
+from fastdp.parallel.plan.layout import Layout
+from fastdp.tensors import is_dense, overwrite_through
 
 _OVERLAPS = {"none": _C.Overlap.NONE, "reduce": _C.Overlap.REDUCE, "update": _C.Overlap.UPDATE}
 

@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fastdp.errors import InputError, TrainingError
+from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.coordinator import Coordinator, is_fused
-from fastdp.parallel.hooks import tensors_in
+from fastdp.parallel.gradients.hooks import tensors_in
 from fastdp.parallel.options import Averaging, Options, timeout_seconds
-from fastdp.parallel.ranks import Ranks
 
 
 class FusedDataParallel(DistributedDataParallel):

@@ -17,7 +17,7 @@ from fastdp.messages import warn, warn_plainly
 from fastdp.monitor import diagnosis
 from fastdp.monitor.records import Record
 from fastdp.monitor.run import runs_in
-from fastdp.parallel.launch import spawn
+from fastdp.parallel.cluster.launch import spawn
 from fastdp.parallel.options import Averaging
 from fastdp.solver import checks, net_file, reader, signals, snapshot, start
 from fastdp.solver.archive import DamagedError

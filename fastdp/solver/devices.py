@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from fastdp.errors import InputError
 from fastdp.messages import quoted
-from fastdp.parallel.launch import backends_for
+from fastdp.parallel.cluster.launch import backends_for
+from fastdp.parallel.cluster.torchrun import start_default_group
 from fastdp.parallel.options import DEFAULT_TIMEOUT
-from fastdp.parallel.torchrun import start_default_group
 from fastdp.solver.config import SolverConfig
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from fastdp import _C
 from fastdp.errors import InputError
-from fastdp.parallel import rules
+from fastdp.parallel.optim import rules
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net, multipliers
 from fastdp.solver.schedule import as_float32

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from fastdp.errors import InputError
+from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.options import Averaging, timeout_seconds
-from fastdp.parallel.ranks import Ranks
 from fastdp.solver.config import SolverConfig, field_types
 from fastdp.solver.log import Log
 from fastdp.solver.net import Net

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from fastdp.errors import FastdpError, TrainingError
-from fastdp.parallel.ranks import Ranks
+from fastdp.parallel.cluster.ranks import Ranks
 
 T = TypeVar("T")
 

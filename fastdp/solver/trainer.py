@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fastdp.errors import InputError
-from fastdp.parallel.averaging import Averager
+from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
 from fastdp.solver import randomness, schedule, weights
 from fastdp.solver.config import SolverConfig

@@ -14,7 +14,7 @@ from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 import fastdp
-from fastdp.parallel.memory import CAN_EVICT
+from fastdp.tensors import CAN_EVICT
 from tests.ranks import run
 from tests.twins import (
     SETTINGS,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastdp import Averaging, FastdpError, Solver, SolverConfig
-from fastdp.parallel.ranks import Ranks
+from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.solver import archive
 from tests.ranks import run
 from tests.solver import nets

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastdp import _C
-from fastdp.parallel.backend import Backend
-from fastdp.parallel.layout import Layout
-from fastdp.parallel.memory import conformed, flat, is_dense
-from fastdp.parallel.survey import Member
+from fastdp.parallel.plan.backend import Backend
+from fastdp.parallel.plan.layout import Layout
+from fastdp.parallel.plan.survey import Member
+from fastdp.tensors import conformed, flat, is_dense
 
 # A tensor, and one whose order of elements in memory is the same on every rank.
 Operand = tuple[Tensor, Tensor]

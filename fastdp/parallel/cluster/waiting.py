@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from fastdp import _C
 from fastdp.errors import DeadlineError, TrainingError
-from fastdp.parallel.lifetime import keep_forever, spare_in_forks
-from fastdp.parallel.roll_call import Roll, RollCall
+from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
+from fastdp.parallel.cluster.roll_call import Roll, RollCall
 
 log = logging.getLogger("fastdp")
 

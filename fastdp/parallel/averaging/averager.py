@@ -16,15 +16,16 @@ from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel import averaged_state, survey
-from fastdp.parallel.backend import Backend
-from fastdp.parallel.layout import Slot, is_plain
-from fastdp.parallel.means import Means, Operand, fingerprints
-from fastdp.parallel.memory import empty_as, overwrite_through
-from fastdp.parallel.optimizer import AdoptedOptimizer
+from fastdp.parallel.averaging import averaged_state
+from fastdp.parallel.averaging.means import Means, Operand, fingerprints
+from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.optim.optimizer import AdoptedOptimizer
+from fastdp.parallel.optim.state import MASTER
 from fastdp.parallel.options import Options
-from fastdp.parallel.ranks import Ranks
-from fastdp.parallel.state import MASTER
+from fastdp.parallel.plan import survey
+from fastdp.parallel.plan.backend import Backend
+from fastdp.parallel.plan.layout import Slot, is_plain
+from fastdp.tensors import empty_as, overwrite_through
 
 _TAKES_SCALER = "_step_supports_amp_scaling"
 

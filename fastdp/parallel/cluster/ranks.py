@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import InputError
-from fastdp.parallel.torchrun import start_default_group
-from fastdp.parallel.waiting import Waiter, collective_error, log
+from fastdp.parallel.cluster.torchrun import start_default_group
+from fastdp.parallel.cluster.waiting import Waiter, collective_error, log
 
 
 class Ranks:

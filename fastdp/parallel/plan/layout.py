@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import InputError, UnavailableError
-from fastdp.parallel.backend import Backend
-from fastdp.parallel.memory import NATIVE_DTYPES, bytes_of, conformed, empty_as, is_dense
-from fastdp.parallel.survey import Member
-from fastdp.parallel.weights import Weights
+from fastdp.parallel.plan.backend import Backend
+from fastdp.parallel.plan.survey import Member
+from fastdp.parallel.plan.weights import Weights
+from fastdp.tensors import NATIVE_DTYPES, bytes_of, conformed, empty_as, is_dense
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import InputError
-from fastdp.parallel.memory import empty_as
-from fastdp.parallel.state import MASTER, Entry
+from fastdp.parallel.optim.state import MASTER, Entry
+from fastdp.tensors import empty_as
 
 
 class Form(NamedTuple):

@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fastdp.errors import InputError
-from fastdp.parallel.memory import NATIVE_DTYPES, is_dense
+from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.optim.rules import Rule
 from fastdp.parallel.options import Options
-from fastdp.parallel.ranks import Ranks
-from fastdp.parallel.rules import Rule
+from fastdp.tensors import NATIVE_DTYPES, is_dense
 
 
 @dataclass(eq=False)

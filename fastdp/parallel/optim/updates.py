@@ -6,10 +6,10 @@ import torch
 
 from fastdp import _C
 from fastdp.errors import TrainingError
-from fastdp.parallel.layout import Slot
-from fastdp.parallel.optimizer import AdoptedOptimizer
-from fastdp.parallel.rounds import Rounds
-from fastdp.parallel.sharded_grad import ShardedGrad, is_consumed
+from fastdp.parallel.gradients.rounds import Rounds
+from fastdp.parallel.gradients.sharded_grad import ShardedGrad, is_consumed
+from fastdp.parallel.optim.optimizer import AdoptedOptimizer
+from fastdp.parallel.plan.layout import Slot
 
 
 def run_step(adopted: AdoptedOptimizer, rounds: Rounds, skip_averaged: bool) -> None:

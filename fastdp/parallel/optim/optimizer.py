@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastdp import _C
-from fastdp.parallel.layout import Layout
-from fastdp.parallel.rules import common_hyperparameters, rule_for
-from fastdp.parallel.state import MASTER, ShardedEntry, State
+from fastdp.parallel.optim.rules import common_hyperparameters, rule_for
+from fastdp.parallel.optim.state import MASTER, ShardedEntry, State
+from fastdp.parallel.plan.layout import Layout
 
 Closure = Callable[[], Any]
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastdp.parallel.memory import empty_as
-from fastdp.parallel.shards import CONSUMED, Cell, Shards
+from fastdp.parallel.gradients.shards import CONSUMED, Cell, Shards
+from fastdp.tensors import empty_as
 
 aten = torch.ops.aten
 

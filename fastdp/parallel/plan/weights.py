@@ -12,10 +12,10 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import TrainingError
-from fastdp.parallel.memory import CAN_EVICT, empty_as, evict, tensors_over
+from fastdp.tensors import CAN_EVICT, empty_as, evict, tensors_over
 
 if TYPE_CHECKING:
-    from fastdp.parallel.layout import Slot
+    from fastdp.parallel.plan.layout import Slot
 
 
 def _is_aliased(slot: "Slot") -> bool:

@@ -8,10 +8,10 @@ import torch
 
 from fastdp import _C
 from fastdp.errors import FastdpError, InputError, UnavailableError
-from fastdp.parallel.gloo import GlooCommunicator
+from fastdp.parallel.cluster.gloo import GlooCommunicator
+from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.options import Options
-from fastdp.parallel.ranks import Ranks
-from fastdp.parallel.waiting import log
 
 # What to try, in order, for each device type and value of `transport`.
 _CANDIDATES = {

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fastdp import _C
-from fastdp.parallel.layout import Layout, Slot
-from fastdp.parallel.memory import empty_as, references, tensors_over
-from fastdp.parallel.sharded_grad import ShardedGrad, is_consumed, whole
-from fastdp.parallel.shards import CONSUMED, OVERWRITTEN, Cell, Shards
-from fastdp.parallel.views import BucketViews
+from fastdp.parallel.gradients.sharded_grad import ShardedGrad, is_consumed, whole
+from fastdp.parallel.gradients.shards import CONSUMED, OVERWRITTEN, Cell, Shards
+from fastdp.parallel.gradients.views import BucketViews
+from fastdp.parallel.plan.layout import Layout, Slot
+from fastdp.tensors import empty_as, references, tensors_over
 
 # A parameter whose gradient is ready, and the stream that made it.
 Arrival = tuple[Slot, int]

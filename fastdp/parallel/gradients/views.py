@@ -7,8 +7,8 @@ the script still holds is given memory of its own before the next round overwrit
 import torch
 from torch import Tensor
 
-from fastdp.parallel.layout import Layout, Slot
-from fastdp.parallel.memory import CAN_EVICT, evict, references, tensors_over
+from fastdp.parallel.plan.layout import Layout, Slot
+from fastdp.tensors import CAN_EVICT, evict, references, tensors_over
 
 
 class BucketViews:

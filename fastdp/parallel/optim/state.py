@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from fastdp import _C
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel.layout import Layout, Slot
-from fastdp.parallel.memory import bytes_of, conformed, empty_as, flat
+from fastdp.parallel.plan.layout import Layout, Slot
+from fastdp.tensors import bytes_of, conformed, empty_as, flat
 
 Entry = dict[str, Any]
 # The addresses of the step count, the master and three states; 0 for what is not there.

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import TrainingError
-from fastdp.parallel.memory import empty_as, flat
+from fastdp.tensors import empty_as, flat
 
 if TYPE_CHECKING:
-    from fastdp.parallel.layout import Layout, Slot
+    from fastdp.parallel.plan.layout import Layout, Slot
 
 OVERWRITTEN = (
     "this tensor was the .grad of '{}' in an earlier backward pass, and has been overwritten. "

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastdp.parallel.layout import Layout, Slot
-from fastdp.parallel.rounds import Arrival, Rounds
+from fastdp.parallel.gradients.rounds import Arrival, Rounds
+from fastdp.parallel.plan.layout import Layout, Slot
 
 
 class RoundOwner(Protocol):

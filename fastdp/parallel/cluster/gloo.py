@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import UnavailableError
-from fastdp.parallel.lifetime import spare_in_forks
-from fastdp.parallel.memory import TORCH_DTYPES, bytes_of
-from fastdp.parallel.ranks import Ranks
+from fastdp.parallel.cluster.lifetime import spare_in_forks
+from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.tensors import TORCH_DTYPES, bytes_of
 
 
 class GlooCommunicator:

@@ -1,0 +1,1 @@
+"""Parameter averaging: ranks step alone, and take the mean of their weights every few steps."""

@@ -1,0 +1,1 @@
+"""Starting ranks, their process groups, and noticing a rank that is lost."""

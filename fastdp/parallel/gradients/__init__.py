@@ -1,0 +1,1 @@
+"""What `.grad` is between backward and step."""

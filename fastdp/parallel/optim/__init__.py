@@ -1,0 +1,1 @@
+"""Adopting optimizers, and keeping their state."""
