@@ -1,5 +1,6 @@
 """Tensors as the kernels see them: one dense run of elements in the parameter's own order."""
 
+import dataclasses
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,18 @@ TORCH_DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
 CAN_EVICT = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in older versions of torch
 
 _COALESCE_BYTES = 64 << 20
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
 
 
 def bytes_of(buffer: _C.Buffer) -> Tensor:

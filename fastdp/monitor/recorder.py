@@ -18,7 +18,7 @@ from fastdp.monitor.records import Record
 from fastdp.monitor.tally import Scalars, Tally
 from fastdp.monitor.timeline import GpuTimeline, Split, Timeline
 from fastdp.parallel.coordinator import Coordinator
-from fastdp.parallel.gradients.hooks import tensors_in
+from fastdp.tensors import tensors_in
 
 T = TypeVar("T")
 

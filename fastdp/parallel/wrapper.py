@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.coordinator import Coordinator, is_fused
-from fastdp.parallel.gradients.hooks import tensors_in
 from fastdp.parallel.options import Averaging, Options, timeout_seconds
+from fastdp.tensors import tensors_in
 
 
 class FusedDataParallel(DistributedDataParallel):

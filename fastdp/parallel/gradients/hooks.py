@@ -1,9 +1,8 @@
 """Decides, from inside autograd, when a round begins and ends."""
 
-import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from fastdp.parallel.gradients.rounds import Arrival, Rounds
 from fastdp.parallel.plan.layout import Layout, Slot
+from fastdp.tensors import tensors_in
 
 
 class RoundOwner(Protocol):
@@ -19,18 +19,6 @@ class RoundOwner(Protocol):
     def require_no_round(self) -> None: ...
     def begin_round(self) -> None: ...
     def finish_round(self) -> None: ...
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
 
 
 def in_backward() -> bool:

@@ -1,0 +1,170 @@
+"""Every private name of torch that fastdp uses, so that a new torch can break only this file."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils, _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Autograd
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_accumulates() -> bool:
+    """Inside a backward pass: False for `autograd.grad()` and for `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def accumulating_parameter() -> Tensor | None:
+    """The leaf whose `.grad` autograd is adding to right now, if any."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+will_backward_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+version_of = operator.attrgetter("_version")
+
+# Tensors and their memory
+
+tensor_use_count = Tensor._use_count  # type: ignore[attr-defined]
+storage_handle = operator.attrgetter("_cdata")
+storage_use_count = torch._C._storage_Use_Count
+CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11 or older
+
+
+def move_storage(tensor: Tensor) -> None:
+    """Moves the tensor, and every other over its storage, to new memory. Needs CAN_MOVE_STORAGE."""
+    storage = tensor.untyped_storage()
+    storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """A single tensor is not copied."""
+    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+def unflatten(joined: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    return list(torch._utils._unflatten_dense_tensors(joined, like))
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Returns a function that gives the handle of the current CUDA stream, or 0 on a CPU."""
+    if device.type != "cuda":
+        return int
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+# Tensor subclasses
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+_aten = torch.ops.aten
+FOREACH_NORM_OPS = (_aten._foreach_norm.Scalar,)
+FOREACH_MUL_OPS = _aten._foreach_mul_.Tensor, _aten._foreach_mul_.Scalar
+FOREACH_DIV_OPS = _aten._foreach_div_.Tensor, _aten._foreach_div_.Scalar
+FOREACH_ZERO_OPS = (_aten._foreach_zero_.default,)
+UNSCALE_OPS = (_aten._amp_foreach_non_finite_check_and_unscale_.default,)
+
+
+def allow_in_foreach(subclass: type[Tensor]) -> None:
+    """Lets clipping pass a whole list of them to one operator."""
+    _foreach_utils._foreach_supported_types.append(subclass)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+# torch.compile
+
+
+def never_compiled(function: F) -> F:
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def frame_not_compiled(function: F) -> F:
+    """What the function calls is still compiled."""
+    return torch._disable_dynamo(function, recursive=False)  # type: ignore[return-value]
+
+
+def in_compiled_autograd() -> bool:
+    return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
+
+
+# Modules and DDP
+
+
+def parameters_and_children(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own dictionaries, not copies."""
+    return module._parameters, module._modules
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary, not a copy."""
+    return module._buffers
+
+
+def names_ddp_ignores(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def swap_active_ddp(wrapper: Any) -> Any:
+    """While a wrapper is active, torch.compile splits graphs by its buckets."""
+    outer = DistributedDataParallel._active_ddp_module
+    DistributedDataParallel._active_ddp_module = wrapper
+    return outer
+
+
+def active_ddp() -> Any:
+    return DistributedDataParallel._active_ddp_module
+
+
+def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    (inputs,), (kwargs,) = _to_kwargs(inputs, kwargs, device, False)
+    return inputs, kwargs
+
+
+# Optimizers
+
+# With this attribute true, a GradScaler leaves unscaling and skipping to the optimizer's `step`.
+HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
+# What SGD's and Adam's `step` call on the optimizer, besides `step` itself.
+STEP_HELPERS = ("_init_group",)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that skips Optimizer.__init__."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def prepend_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
