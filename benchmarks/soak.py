@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 import fastdp
-from fastdp.solver import archive, snapshot
+from fastdp.solver.checkpoint import archive, snapshot
 from tests.ranks import run
 from tests.solver import nets
 from tests.solver.commands import train_as_rank

@@ -14,3 +14,9 @@ def leaves_no_thread():
     yield
     new = set(threading.enumerate()) - before
     assert not [thread for thread in new if thread.name in ("fastdp-monitor", "fastdp-prefetch")]
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    """Snapshots go to the working directory unless they are told otherwise."""
+    monkeypatch.chdir(tmp_path)

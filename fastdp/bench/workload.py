@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from fastdp.bench.models import MODELS
 from fastdp.errors import InputError
 from fastdp.messages import did_you_mean, quoted
-from fastdp.solver import net_file
+from fastdp.solver import python_net
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
@@ -37,7 +37,7 @@ class _NetLoss(nn.Module):
 
 def check(name: str) -> None:
     if name.endswith(".py"):
-        net_file.find(SolverConfig(net=name))
+        python_net.find(SolverConfig(net=name))
     elif name not in MODELS:
         raise InputError(
             f"There is no model {quoted(name)}.{did_you_mean(name, MODELS)} Pass one of "
@@ -53,7 +53,7 @@ def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.d
         known, size = MODELS[name], batch_size or MODELS[name].batch_size
         workload = Workload(known.title, known.build(), known.batch(size), size)
     else:
-        net = net_file.build(SolverConfig(net=name), rank, world_size)
+        net = python_net.build(SolverConfig(net=name), rank, world_size)
         batch, size = _resized(next(iter(net.train), None), batch_size)
         workload = Workload(type(net.model).__name__, _NetLoss(net, device), batch, size)
 

@@ -10,21 +10,21 @@ import torch
 
 from fastdp.caffe.nccl import NCCL
 from fastdp.errors import InputError
-from fastdp.solver import weights
+from fastdp.solver.checkpoint import weights
 from fastdp.solver.layers import Event, Layers
 from fastdp.solver.net import Net
 
 Array = np.ndarray[Any, Any]
 # For parameters that NumPy cannot map, as on a GPU: the array handed out, and what it held then.
-Loans = dict[torch.Tensor, tuple[Array, Array]]
+HostCopies = dict[torch.Tensor, tuple[Array, Array]]
 
 
 class Blob:
     """One parameter."""
 
-    def __init__(self, parameter: torch.Tensor, loans: Loans) -> None:
+    def __init__(self, parameter: torch.Tensor, host_copies: HostCopies) -> None:
         self._parameter = parameter
-        self._loans = loans
+        self._host_copies = host_copies
         self.shape = tuple(parameter.shape)
         self.count = parameter.numel()
 
@@ -34,10 +34,10 @@ class Blob:
         tensor = self._parameter.detach()
         if tensor.is_cpu and tensor.dtype != torch.bfloat16:
             return tensor.numpy()
-        if self._parameter not in self._loans:
+        if self._parameter not in self._host_copies:
             array = tensor.float().cpu().numpy()
-            self._loans[self._parameter] = array, array.copy()
-        return self._loans[self._parameter][0]
+            self._host_copies[self._parameter] = array, array.copy()
+        return self._host_copies[self._parameter][0]
 
     @property
     def diff(self) -> Array:
@@ -57,25 +57,28 @@ class Layer(NamedTuple):
 
 class CaffeNet(Net):
     def __post_init__(self) -> None:
-        self._loans: Loans = {}
+        self._host_copies: HostCopies = {}
 
     def _describe(self, layers: Layers) -> None:
         self._hooks = layers
         self._layer_names = layers.names
         self.layers = [
-            Layer(type(module).__name__, [Blob(p, self._loans) for p in module.parameters(False)])
+            Layer(
+                type(module).__name__,
+                [Blob(p, self._host_copies) for p in module.parameters(False)],
+            )
             for module in layers.modules
         ]
         named = zip(layers.names, self.layers, strict=True)
         self.params = {name: layer.blobs for name, layer in named if layer.blobs}
 
     def copy_from(self, path: str | os.PathLike[str]) -> None:
-        self._take_back_blobs()
+        self._write_back_blobs()
         super().copy_from(path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .caffemodel, or safetensors if the name ends so."""
-        self._take_back_blobs()
+        self._write_back_blobs()
         weights.save(self.model, Path(path))
 
     def before_forward(self, callback: Callable[[int], object]) -> None:
@@ -95,10 +98,10 @@ class CaffeNet(Net):
         if not callable(callback):
             raise InputError(f"{event} takes a function of the layer's index; got {callback!r}.")
         self._hooks.on(event, callback)
-        self._hooks.on(event, lambda _: self._take_back_blobs())
+        self._hooks.on(event, lambda _: self._write_back_blobs())
 
-    def _take_back_blobs(self) -> None:
-        for parameter, (array, as_lent) in self._loans.items():
-            if not np.array_equal(array, as_lent):
+    def _write_back_blobs(self) -> None:
+        for parameter, (array, original) in self._host_copies.items():
+            if not np.array_equal(array, original):
                 parameter.data.copy_(torch.from_numpy(array))
-        self._loans.clear()
+        self._host_copies.clear()

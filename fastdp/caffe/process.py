@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fastdp import clock
 from fastdp.errors import InputError
-from fastdp.solver import clock
+from fastdp.parallel.cluster.devices import checked_gpus
 from fastdp.solver.log import stamped
 
 
@@ -21,13 +22,8 @@ class Settings:
     def device(self) -> torch.device:
         if not self.on_gpu:
             return torch.device("cpu")
-        available = torch.cuda.device_count()
-        if self.gpu >= available:
-            raise InputError(
-                f"The script asks for GPU {self.gpu}, and torch finds {available} GPUs. To train "
-                "on CPUs, call caffe.set_mode_cpu() in place of caffe.set_mode_gpu()."
-            )
-        return torch.device("cuda", self.gpu)
+        fix = "To train on CPUs, call caffe.set_mode_cpu() in place of caffe.set_mode_gpu()."
+        return checked_gpus([self.gpu], "The script", fix)[0]
 
 
 settings = Settings()

@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fastdp.caffe.nccl import NCCL
 from fastdp.caffe.net import CaffeNet
 from fastdp.caffe.process import settings
 from fastdp.errors import InputError, TrainingError
-from fastdp.solver import checks, net_file, randomness, snapshot, start
-from fastdp.solver.config import SolverConfig
+from fastdp.parallel.cluster.launch import join_local_group
+from fastdp.parallel.cluster.waiting import collective_error
+from fastdp.solver import python_net, randomness
+from fastdp.solver.checkpoint import snapshot
+from fastdp.solver.config import SolverConfig, checks
+from fastdp.solver.config.fields import CHOICES
+from fastdp.solver.group import Call, SolverGroup
 from fastdp.solver.solver import Solver
-from fastdp.solver.team import Call, Team
 from fastdp.tensors import overwrite_through
 
 
@@ -34,15 +39,15 @@ class CaffeSolver(Solver):
         config = SolverConfig.from_file(path)
         checks.check_trainable(config)
         config.solver_mode = "GPU" if settings.on_gpu else "CPU"
-        _settle_in(rank, device)
-        net = net_file.build(config, rank, count)
+        _prepare_process(rank, device)
+        net = python_net.build(config, rank, count)
         net.model.to(device)
         self._prepare(config, CaffeNet(**vars(net)), None, rank, count)
         self.net._describe(self._trainer.layers)
         # (iteration, every rank's state), from the end of the latest step.
-        self._published: tuple[int, list[dict[str, Any]]] = (-1, [])
+        self._rank_states: tuple[int, list[dict[str, Any]]] = (-1, [])
         named = type(self).__name__.removesuffix("Solver")
-        if named in checks.CHOICES["type"] and named != config.type:
+        if named in CHOICES["type"] and named != config.type:
             self._log.warning(
                 f"{named}Solver was given a file whose type is {config.type}. Unlike Caffe, "
                 f"fastdp follows the file, and trains with {config.type}."
@@ -65,24 +70,24 @@ class CaffeSolver(Solver):
 
     def step(self, n: int = 1) -> None:
         super().step(n)
-        self._publish()
+        self._gather_rank_states()
 
     def solve(self, resume_file: str | os.PathLike[str] | None = None) -> None:
         if resume_file:
             self.restore(resume_file)
         super().solve()
-        self._publish()
+        self._gather_rank_states()
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        self.net._take_back_blobs()
+        self.net._write_back_blobs()
         super().restore(path)
-        self._published = (-1, [])
+        self._rank_states = (-1, [])
 
     def snapshot(self) -> Path:
         """Rank 0 writes it alone. On the other ranks this does nothing."""
         if self._rank == 0:
-            self.net._take_back_blobs()
-            iteration, states = self._published
+            self.net._write_back_blobs()
+            iteration, states = self._rank_states
             others = states[1:] if iteration == self.iter else []
             if len(others) < self._world_size - 1:
                 self._log.warning(
@@ -93,42 +98,62 @@ class CaffeSolver(Solver):
         self._latest_snapshot = snapshot.path_at(self._prefix, self.iter)
         return self._latest_snapshot
 
-    def _publish(self) -> None:
+    def _gather_rank_states(self) -> None:
         """Hands rank 0 what it would otherwise have to ask for in `snapshot`."""
         if self._world_size > 1:
-            states = self._connected().gather(Call.STEP, self.iter, self._trainer.rank_state())
-            self._published = self.iter, states
+            states = self._connected().all_gather_object(
+                Call.STEP, self.iter, self._trainer.rank_state()
+            )
+            self._rank_states = self.iter, states
 
-    def _join(self) -> None:
-        self.net._take_back_blobs()
+    def _join_group(self, store_path: str) -> None:
+        if dist.is_initialized() or self._trainer.fused:
+            raise InputError(
+                "This process has already joined a group, or its solver has trained alone. Call "
+                "NCCL(solver, uid) once in each process, before the first step."
+            )
+        store = dist.FileStore(store_path, self._world_size)
+        if store.add(f"rank {self._rank}", 1) > 1:
+            raise InputError(
+                f"Two processes have joined this uid as rank {self._rank}. Give each its own with "
+                "set_solver_rank, before making the solver, and take a new uid for each run."
+            )
+        try:
+            join_local_group(store, self._rank, self._world_size, self._trainer.device)
+        except RuntimeError as error:
+            raise collective_error("NCCL(solver, uid)", error) from error
+        self._fuse()
+
+    def _fuse(self) -> None:
+        self.net._write_back_blobs()
         # Rank 0 must be able to read all of the state alone, which GPUs allow only unsharded.
         options = {"shard": False} if self._trainer.device.type == "cuda" else {}
-        self._connect(start.team(self._trainer.device, options), options)
+        self._connect(SolverGroup(self._trainer.device, options), options)
 
-    def _connected(self) -> Team:
+    def _connected(self) -> SolverGroup:
         if self._trainer.fused is None:
             if self._world_size > 1:
                 raise TrainingError(
                     f"The solver count is {self._world_size}. Call caffe.NCCL(solver, uid) in "
                     "every process before training."
                 )
-            self._join()
-        self.net._take_back_blobs()
+            self._fuse()
+        self.net._write_back_blobs()
         return super()._connected()
 
     def _call(self, event: str) -> None:
         super()._call(event)
-        self.net._take_back_blobs()
+        self.net._write_back_blobs()
 
     def _broadcast(self) -> None:
-        team, model = self._connected(), self.net.model
-        team.exchange(Call.BCAST, self.iter)
-        if team.size > 1:
-            overwrite_through([*model.parameters(), *model.buffers()], team.ranks.broadcast)
+        group, model = self._connected(), self.net.model
+        group.all_gather_scalars(Call.BCAST, self.iter)
+        if group.size > 1:
+            overwrite_through([*model.parameters(), *model.buffers()], group.ranks.broadcast)
 
 
-def _settle_in(rank: int, device: torch.device) -> None:
-    """Makes a forked process fit to be a rank."""
+def _prepare_process(rank: int, device: torch.device) -> None:
+    """Undoes what a forked process inherits, and a rank must not have."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # Every fork begins with its parent's generators, and would draw the same dropout masks.

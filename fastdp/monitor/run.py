@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from fastdp.monitor.records import PARTS, Record
+from fastdp import files
+from fastdp.errors import InputError
+from fastdp.monitor.records import PARTS, Record, read
 
 _WARM_UP_STEPS = 10
 
@@ -99,3 +102,12 @@ def runs_in(records: Iterable[Record]) -> list[Run]:
         by_id[record["run"]].append(record)
     started = [Run(own) for own in by_id.values() if any(r["kind"] == "start" for r in own)]
     return [run for run in started if run.steady_intervals()]
+
+
+def read_runs(folder: Path) -> list[Run]:
+    """The runs recorded in a folder, oldest first."""
+    if runs := runs_in(read(folder)):
+        return runs
+    raise InputError(
+        f"The run in {files.shown(folder)} has not recorded a step. Try again once it has made one."
+    )

@@ -1,4 +1,4 @@
-"""Runs a net's test sets, with the passes spread over the ranks."""
+"""Runs a net's test sets, with their batches split among the ranks."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
 
 
-class Tally(NamedTuple):
+class OutputSums(NamedTuple):
     """One rank's part of a test: for each output, its sum and the number of passes that gave it."""
 
     outputs: dict[str, tuple[float, int]]
@@ -33,13 +33,13 @@ def check(config: SolverConfig, net: Net) -> None:
 
 
 def share(config: SolverConfig, test_set: int, rank: int, ranks: int) -> int | None:
-    """A rank's number of passes, when test_iter of them are dealt in turn."""
+    """A rank's number of batches, when test_iter of them are split evenly among the ranks."""
     return len(range(rank, config.test_iter[test_set], ranks)) if config.test_iter else None
 
 
 def run(
     objective: Objective, batches: Iterable[Any], passes: int | None, stop: Callable[[], bool]
-) -> Tally:
+) -> OutputSums:
     """Starts from the first batch each time. With `passes` None, goes through the set once."""
     sums: dict[str, tuple[torch.Tensor | float, int]] = {}
     interrupted = False
@@ -51,15 +51,15 @@ def run(
             for name, value in objective(batch).items():
                 total, count = sums.get(name, (0.0, 0))
                 sums[name] = (value.double() + total, count + 1)
-    return Tally(
+    return OutputSums(
         {name: (float(total), count) for name, (total, count) in sums.items()}, interrupted
     )
 
 
-def means(tallies: list[Tally]) -> dict[str, float]:
+def means(rank_sums: list[OutputSums]) -> dict[str, float]:
     parts: dict[str, list[tuple[float, int]]] = {}
-    for tally in tallies:
-        for name, part in tally.outputs.items():
+    for sums in rank_sums:
+        for name, part in sums.outputs.items():
             parts.setdefault(name, []).append(part)
     return {name: sum(t for t, _ in part) / sum(n for _, n in part) for name, part in parts.items()}
 

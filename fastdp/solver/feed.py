@@ -20,7 +20,8 @@ from torch.utils import _pytree as pytree
 from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import InputError
 from fastdp.messages import warn
-from fastdp.solver import archive, randomness
+from fastdp.solver import randomness
+from fastdp.solver.checkpoint import archive
 
 # "epoch"; "offset", the batches consumed in it; "length", if the loader has one; and "start", the
 # generators' states at the start of the epoch with a fingerprint of its first batch.

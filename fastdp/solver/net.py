@@ -14,7 +14,7 @@ from torch import nn
 
 from fastdp.errors import InputError
 from fastdp.messages import listed, quoted
-from fastdp.solver import weights
+from fastdp.solver.checkpoint import weights
 
 
 @dataclass(eq=False)

@@ -8,10 +8,10 @@ from torch import nn
 from fastdp import _C
 from fastdp.errors import InputError
 from fastdp.parallel.optim import rules
+from fastdp.solver.checkpoint.snapshot import History
 from fastdp.solver.config import SolverConfig
+from fastdp.solver.config.schedule import as_float32
 from fastdp.solver.net import Net, multipliers
-from fastdp.solver.schedule import as_float32
-from fastdp.solver.snapshot import History
 
 _RULES = {
     "SGD": _C.Rule.CAFFE_SGD,

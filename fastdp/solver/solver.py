@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import os
+import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,14 +13,17 @@ from typing import Any
 from fastdp import files
 from fastdp.errors import InputError, TrainingError
 from fastdp.messages import listed
-from fastdp.solver import archive, checks, evaluation, net_file, snapshot, start
+from fastdp.parallel.cluster import torchrun
+from fastdp.solver import checks, evaluation, log_header, python_net
+from fastdp.solver.checkpoint import archive, snapshot, weights
 from fastdp.solver.config import SolverConfig
+from fastdp.solver.config.checks import check_trainable
+from fastdp.solver.group import Call, SolverGroup
 from fastdp.solver.log import Log
 from fastdp.solver.net import Net
 from fastdp.solver.optimizer import history_names
 from fastdp.solver.signals import Requests
 from fastdp.solver.statistics import Statistics
-from fastdp.solver.team import Call, Team
 from fastdp.solver.timing import Timing
 from fastdp.solver.trainer import Trainer, device_of
 
@@ -50,12 +54,14 @@ class Solver:
         monitor: Mapping[str, Any] | None = None,
         **fuse_options: Any,
     ) -> None:
-        start.check_arguments(config, net)
+        checks.check_arguments(config, net)
         if net is None:
-            net = net_file.build(config, *start.own_place(fuse_options))
-        team = start.team(device_of(net), fuse_options)
-        self._prepare(config, net, run_dir, team.rank, team.size, monitor)
-        self._connect(team, fuse_options)
+            net = python_net.build(
+                config, *torchrun.rank_and_size(fuse_options.get("process_group"))
+            )
+        group = SolverGroup(device_of(net), fuse_options)
+        self._prepare(config, net, run_dir, group.rank, group.size, monitor)
+        self._connect(group, fuse_options)
 
     def _prepare(
         self,
@@ -68,7 +74,7 @@ class Solver:
     ) -> None:
         """The part of construction that needs no other rank."""
         self._config = config = copy.deepcopy(config)
-        checks.check_trainable(config)
+        check_trainable(config)
         evaluation.check(config, net)
         self.net = net
         self.lr = self.loss = math.nan
@@ -88,22 +94,39 @@ class Solver:
         self._has_fresh_snapshot = False
         self._in_iteration = False
         self._timing: Timing | None = None
-        self._team: Team | None = None
+        self._group: SolverGroup | None = None
         self._statistics = Statistics(self._run_dir, monitor)
         self._trainer = Trainer(config, net, self._statistics)
-        for path in start.initial_weights(config):
+        for path in weights.paths_in(config.weights):
             net.copy_from(path)
-        net_file.seed(config, rank)
+        python_net.seed(config, rank)
 
-    def _connect(self, team: Team, fuse_options: dict[str, Any]) -> None:
+    def _connect(self, group: SolverGroup, fuse_options: dict[str, Any]) -> None:
         config, trainer = self._config, self._trainer
-        options = start.agree(team, config, trainer.iteration, trainer.device, fuse_options)
-        team.on_rank_0(Call.START, self.iter, self._open_folders)
+        checks.check_same_config(group, config, self.iter)
+        options = self._with_defaults(group, fuse_options)
+        group.on_rank_0(Call.START, self.iter, self._open_folders)
         # A script may well name the folder on rank 0 only.
-        self._statistics.wanted = any(team.gather(Call.START, self.iter, self._statistics.wanted))
+        self._statistics.wanted = any(
+            group.all_gather_object(Call.START, self.iter, self._statistics.wanted)
+        )
         stats = trainer.fuse(**options).stats()
-        self._team = team
-        start.announce(self._log, config, self.net, trainer.device, stats, options.get("averaging"))
+        self._group = group
+        log_header.write(
+            self._log, config, self.net, trainer.device, stats, options.get("averaging")
+        )
+
+    def _with_defaults(self, group: SolverGroup, fuse_options: dict[str, Any]) -> dict[str, Any]:
+        """Collective: adds the options of `fuse` that the solver chooses unless the caller did."""
+        options = dict(fuse_options)
+        if options.get("overlap") is None and not self._config.layer_wise_reduce:
+            options["overlap"] = "none"
+        # All ranks take part in a snapshot, so sharding is safe. CPUs of one machine shard anyway.
+        hosts = group.all_gather_object(Call.START, self.iter, socket.gethostname())
+        undecided = options.get("shard") is None and options.get("averaging") is None
+        if undecided and self._trainer.device.type == "cuda" and len(set(hosts)) == 1:
+            options["shard"] = True
+        return options
 
     @property
     def iter(self) -> int:
@@ -132,35 +155,37 @@ class Solver:
 
     def solve(self) -> None:
         """Trains until max_iter, or until SIGINT or SIGTERM, which leave a snapshot."""
-        config, team = self._config, self._connected()
-        team.on_rank_0(Call.STEP, self.iter, self._check_snapshots)
+        config, group = self._config, self._connected()
+        group.on_rank_0(Call.STEP, self.iter, self._check_snapshots)
         if self.iter >= config.max_iter:
             self._log.info(f"Iteration {self.iter} is not below max_iter: nothing to train.")
-        with self._requests.listening(), self._resting_afterwards():
+        with self._requests.listening(), self._stopping_threads_afterwards():
             stopped = self._run(config.max_iter)
             self._end_period(Call.STEP)
             if (stopped or config.snapshot_after_train) and not self._has_fresh_snapshot:
                 self._snapshot_together()
             if not stopped and _divides(config.display, self.iter):
-                (losses,) = team.exchange(Call.STEP, self.iter, self._trainer.peek_at_loss())
+                (losses,) = group.all_gather_scalars(
+                    Call.STEP, self.iter, self._trainer.peek_at_loss()
+                )
                 self._log.info(f"Iteration {self.iter}, loss = {self._smoothed(losses):g}")
             if not stopped and _divides(config.test_interval, self.iter):
                 stopped = self._test() is None
         self._log.info("Optimization stopped early." if stopped else "Optimization Done.")
 
     @contextlib.contextmanager
-    def _resting_afterwards(self) -> Iterator[None]:
+    def _stopping_threads_afterwards(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._rest(type(error))
+            self._stop_threads(type(error))
             raise
-        self._rest()
+        self._stop_threads()
 
-    def _rest(self, error: type[BaseException] | None = None) -> None:
+    def _stop_threads(self, error: type[BaseException] | None = None) -> None:
         """Ends the threads that load and record. Training on starts new ones."""
         self._statistics.stop(error)
-        self._trainer.rest()
+        self._trainer.stop_threads()
 
     def test(self) -> list[dict[str, float]]:
         """Returns, for each test set, the mean of each of the loss function's outputs."""
@@ -189,20 +214,20 @@ class Solver:
 
     def close(self) -> None:
         """Frees the engine's memory, and leaves `net.model` a plain model."""
-        self._rest()
+        self._stop_threads()
         if self._trainer.fused:
             self._trainer.fused.close()
-        self._team = None
+        self._group = None
 
-    def _connected(self) -> Team:
-        if self._team is None:
+    def _connected(self) -> SolverGroup:
+        if self._group is None:
             raise TrainingError("This solver is closed. Make a new one, and restore a snapshot.")
-        return self._team
+        return self._group
 
     def _run(self, end: int) -> bool:
         """Returns whether a signal stopped it."""
-        config, team = self._config, self._connected()
-        team.exchange(Call.STEP, self.iter)
+        config, group = self._config, self._connected()
+        group.all_gather_scalars(Call.STEP, self.iter)
         self._statistics.start(self._trainer.fused, config, self.iter)
         if not self.net.model.training:
             self.net.model.train()
@@ -219,14 +244,14 @@ class Solver:
                     and self._test() is None
                 ):
                     return True
-                stop, wanted = self._iterate(team, is_last=self.iter + 1 == end)
+                stop, wanted = self._iterate(group, is_last=self.iter + 1 == end)
                 self._has_fresh_snapshot = wanted or _divides(config.snapshot, self.iter)
                 if self._has_fresh_snapshot:
                     self._snapshot_together()
         self._trainer.align_buffers()  # for the script, which has the plain model
         return stop
 
-    def _iterate(self, team: Team, is_last: bool) -> tuple[bool, bool]:
+    def _iterate(self, group: SolverGroup, is_last: bool) -> tuple[bool, bool]:
         """Returns whether any rank has been asked to stop, and whether to snapshot."""
         config, trainer = self._config, self._trainer
         displays = _divides(config.display, self.iter)
@@ -236,7 +261,7 @@ class Solver:
         self._in_iteration = True
         loss, outputs = trainer.run_passes()
         self._unshared_losses.append(loss)
-        stop, wanted = self._share(team, must=displays or is_last)
+        stop, wanted = self._share(group, must=displays or is_last)
         smoothed = sum(self._losses) / len(self._losses) if self._losses else self.loss
         if displays and self._rank == 0:
             self._log.loss(self.iter, config.display, smoothed)
@@ -255,7 +280,7 @@ class Solver:
             self._timing.end(report=displays)
         return stop, wanted
 
-    def _share(self, team: Team, must: bool) -> tuple[bool, bool]:
+    def _share(self, group: SolverGroup, must: bool) -> tuple[bool, bool]:
         """Exchanges the losses so far, unless this is the middle of a period and nobody needs them.
 
         Requests travel with the losses, so all ranks answer them at the same iteration. They wait
@@ -275,8 +300,8 @@ class Solver:
             self._unanswered = 0
         losses, self._unshared_losses = self._unshared_losses, []
         requests = self._requests.take() if answers else (False, False)
-        with self._statistics.phase("waiting" if team.size > 1 else "other"):
-            rows, stop, wanted = team.share_losses(self.iter, losses, requests)
+        with self._statistics.phase("waiting" if group.size > 1 else "other"):
+            rows, stop, wanted = group.share_losses(self.iter, losses, requests)
         for iteration, row in enumerate(rows, self.iter + 1 - len(rows)):
             self._require_finite(row, iteration)
             self._smoothed(row)
@@ -285,7 +310,7 @@ class Solver:
     def _end_period(self, call: Call) -> None:
         trainer = self._trainer
         if trainer.fused and trainer.averager and trainer.averager.steps[0]:
-            self._connected().exchange(call, self.iter)
+            self._connected().all_gather_scalars(call, self.iter)
             trainer.fused.average()
 
     def _call(self, event: str) -> None:
@@ -320,22 +345,22 @@ class Solver:
         return results
 
     def _test_each_set(self, interruptible: bool) -> list[dict[str, float]] | None:
-        config, team, results = self._config, self._connected(), []
+        config, group, results = self._config, self._connected(), []
         self._end_period(Call.TEST)
         self._trainer.align_buffers()
         for index, batches in enumerate(self.net.tests):
             self._log.info(f"Iteration {self.iter}, Testing net (#{index})")
-            tally = evaluation.run(
+            sums = evaluation.run(
                 self._trainer.objective,
                 batches,
-                evaluation.share(config, index, team.rank, team.size),
+                evaluation.share(config, index, group.rank, group.size),
                 stop=lambda: interruptible and self._requests.stop,
             )
-            tallies = team.gather(Call.TEST, self.iter, tally)
-            if any(tally.interrupted for tally in tallies):
+            rank_sums = group.all_gather_object(Call.TEST, self.iter, sums)
+            if any(sums.interrupted for sums in rank_sums):
                 self._log.info("Test interrupted.")
                 return None
-            results.append(evaluation.means(tallies))
+            results.append(evaluation.means(rank_sums))
             if config.test_compute_loss and results[-1]:
                 self._log.info(f"Test loss: {results[-1]['loss']:g}")
             self._log.outputs("Test", results[-1])
@@ -352,12 +377,12 @@ class Solver:
         archive.check_storable({"model": self.net.model.state_dict()})
 
     def _snapshot_together(self) -> Path:
-        team = self._connected()
+        group = self._connected()
         self._end_period(Call.SNAPSHOT)
         with self._statistics.phase("snapshot"):
-            states = team.gather(Call.SNAPSHOT, self.iter, self._trainer.rank_state())
+            states = group.all_gather_object(Call.SNAPSHOT, self.iter, self._trainer.rank_state())
             self._trainer.optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
-            team.on_rank_0(Call.SNAPSHOT, self.iter, lambda: self._write_snapshot(states))
+            group.on_rank_0(Call.SNAPSHOT, self.iter, lambda: self._write_snapshot(states))
         self._latest_snapshot = snapshot.path_at(self._prefix, self.iter)
         return self._latest_snapshot
 

@@ -11,7 +11,8 @@ from fastdp.errors import InputError
 from fastdp.messages import listed
 from fastdp.monitor.monitor import Monitor
 from fastdp.parallel.wrapper import FusedDataParallel
-from fastdp.solver.config import SolverConfig, field_types
+from fastdp.solver.config import SolverConfig
+from fastdp.solver.config.fields import field_types
 from fastdp.solver.feed import Feed
 
 _OPTIONS = ("interval", "norms", "destinations")

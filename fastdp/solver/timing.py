@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from fastdp.solver import clock
+from fastdp import clock
 from fastdp.solver.layers import Layers
 from fastdp.solver.log import Log
 

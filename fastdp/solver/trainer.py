@@ -9,14 +9,15 @@ import torch
 from fastdp.errors import InputError
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
-from fastdp.solver import randomness, schedule, weights
-from fastdp.solver.config import SolverConfig
+from fastdp.solver import randomness
+from fastdp.solver.checkpoint import weights
+from fastdp.solver.checkpoint.snapshot import History, Snapshot
+from fastdp.solver.config import SolverConfig, schedule
 from fastdp.solver.feed import Feed
 from fastdp.solver.layers import Layers
 from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
 from fastdp.solver.optimizer import SolverOptimizer
-from fastdp.solver.snapshot import History, Snapshot
 from fastdp.solver.statistics import Statistics
 
 Outputs = dict[str, torch.Tensor]
@@ -77,7 +78,7 @@ class Trainer:
                 )
             total = total + loss.detach().double()
             if not remaining:
-                reading = _Reading(total)
+                reading = _AsyncScalar(total)
             self.layers.backward(loss)
         self.optimizer.fill_missing_gradients()
         return reading.value(), outputs
@@ -105,8 +106,7 @@ class Trainer:
         finally:
             self._feed.seek(position)
 
-    def rest(self) -> None:
-        """Leaves no thread running."""
+    def stop_threads(self) -> None:
         self._feed.rest()
 
     def rank_state(self) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def device_of(net: Net) -> torch.device:
     return next((parameter.device for parameter in net.model.parameters()), torch.device("cpu"))
 
 
-class _Reading:
+class _AsyncScalar:
     """A scalar on its way to the host, so that a GPU's loss is read while backward still runs."""
 
     def __init__(self, scalar: torch.Tensor) -> None:

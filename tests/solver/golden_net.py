@@ -5,7 +5,7 @@ import os
 import signal
 
 import fastdp
-from fastdp.solver import command
+from fastdp.cli import train as command
 from tests.solver import nets
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fastdp import Averaging, FastdpError, Solver, SolverConfig
 from fastdp.parallel.cluster.ranks import Ranks
-from fastdp.solver import archive
+from fastdp.solver.checkpoint import archive
 from tests.ranks import run
 from tests.solver import nets
 from tests.solver.commands import train_as_rank, transports

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fastdp import FastdpError, Solver, SolverConfig
-from fastdp.solver import archive
+from fastdp.solver.checkpoint import archive
 from tests.programs import TORCHRUN, python
 from tests.ranks import run
 from tests.solver import nets

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from fastdp import FastdpError
-from fastdp.solver import archive, randomness
+from fastdp.solver import randomness
+from fastdp.solver.checkpoint import archive
 from fastdp.solver.feed import Feed
 
 CPU = torch.device("cpu")

@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import multiprocessing.reduction
 import os
 import signal
 import sys
@@ -18,48 +17,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from fastdp.errors import InputError, TrainingError
+from fastdp.errors import TrainingError
+from fastdp.parallel.cluster.anonymous_file import AnonymousFile
+from fastdp.parallel.cluster.devices import backends_for, choose_devices
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2
 _ORPHAN_SECONDS = 5
-
-
-def _devices(
-    world_size: int | None, devices: Sequence[int | str | torch.device] | None
-) -> list[torch.device]:
-    if world_size is not None and (type(world_size) is not int or world_size < 1):
-        raise InputError(f"world_size is {world_size!r}. Pass a whole number, 1 or more.")
-    gpus = torch.cuda.device_count()
-    if devices is None:
-        size = world_size or max(gpus, 1)
-        devices = range(size) if gpus >= size else ["cpu"] * size
-    try:
-        chosen = [
-            torch.device("cuda", d) if isinstance(d, int) else torch.device(d) for d in devices
-        ]
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"devices is {devices!r}. Pass a list such as [0, 1] or ['cpu', 'cpu']."
-        ) from error
-    if not chosen or len(chosen) != (world_size or len(chosen)):
-        raise InputError(
-            f"world_size is {world_size}, but devices is {devices!r}. Name one per rank."
-        )
-    if all(device.type == "cpu" for device in chosen):
-        return chosen
-    for device in chosen:
-        if device.type != "cuda" or device.index is None or device.index >= gpus:
-            raise InputError(
-                f"devices has {device}, and this machine has {gpus} GPUs. Pass only GPU numbers "
-                "below that, or only 'cpu'."
-            )
-    return chosen
-
-
-def backends_for(device: torch.device) -> str:
-    """GPU ranks get Gloo too, for exchanges that should not wait for the device."""
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
 def join_local_group(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
@@ -84,26 +48,12 @@ def _end_with_launcher() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-class _StoreFile:
-    """An anonymous file to meet in: no other user or job can find it, and it leaves no trace."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inherited, (multiprocessing.reduction.DupFd(self.descriptor),)
-
-
-def _inherited(handle: Any) -> _StoreFile:
-    return _StoreFile(handle.detach())
-
-
 def _run_rank(
     rank: int,
     fn: Callable[..., object],
     args: Sequence[Any],
     devices: list[torch.device],
-    file: _StoreFile,
+    file: AnonymousFile,
     reports: Connection,
 ) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
@@ -112,7 +62,7 @@ def _run_rank(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
     try:
-        store = dist.FileStore(f"/proc/self/fd/{file.descriptor}", size)
+        store = dist.FileStore(file.path, size)
         join_local_group(store, rank, size, device)
         fn(rank, size, *args)
     except BaseException as error:
@@ -187,9 +137,9 @@ def spawn(
         devices: A GPU number for each rank, or "cpu" for each. By default the first GPUs, if there
             are enough.
     """
-    chosen = _devices(world_size, devices)
+    chosen = choose_devices(world_size, devices)
     context = torch.multiprocessing.get_context("spawn")
-    file = _StoreFile(os.memfd_create("fastdp-store"))
+    file = AnonymousFile()
     ranks: list[tuple[BaseProcess, Connection]] = []
     try:
         for rank in range(len(chosen)):
@@ -202,7 +152,7 @@ def spawn(
             ranks.append((process, reports))
         failure = _first_failure(ranks)
     finally:
-        os.close(file.descriptor)
+        file.close()
         _end([process for process, _ in ranks])
     if failure:
         raise TrainingError(failure)

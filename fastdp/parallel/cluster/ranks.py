@@ -1,9 +1,10 @@
 """The process group, as used for setting up. Steps themselves go through the transport."""
 
 import copy
-import os
+import pickle
 import secrets
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import InputError
-from fastdp.parallel.cluster.torchrun import start_default_group
+from fastdp.parallel.cluster.torchrun import rank_and_size, start_default_group
 from fastdp.parallel.cluster.waiting import Waiter, collective_error, log
+
+T = TypeVar("T")
 
 
 class Ranks:
@@ -24,7 +27,7 @@ class Ranks:
     purpose = "fastdp's set-up"  # for error messages
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: float):
-        if group is None and not dist.is_initialized() and int(os.getenv("WORLD_SIZE", 1)) > 1:
+        if group is None and not dist.is_initialized() and rank_and_size()[1] > 1:
             on_gpu = device.type == "cuda"
             start_default_group("nccl" if on_gpu else "gloo", timeout, device if on_gpu else None)
         if group is None and dist.is_initialized():
@@ -78,6 +81,10 @@ class Ranks:
         padded = bytearray(data.ljust(max(*lengths, 1)))
         parts = self.all_gather(torch.frombuffer(padded, dtype=torch.uint8))
         return [part[:n].numpy().tobytes() for part, n in zip(parts, lengths, strict=True)]
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Every rank's `value`, which must be picklable."""
+        return [pickle.loads(part) for part in self.all_gather_bytes(pickle.dumps(value))]
 
     def broadcast(self, tensor: Tensor) -> None:
         """From the group's rank 0."""

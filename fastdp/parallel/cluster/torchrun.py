@@ -4,6 +4,7 @@ torchrun keeps one store for all attempts. A rank that came back before the othe
 old addresses in it, and fail or hang. So the ranks first agree on a part that nobody has used.
 """
 
+import os
 import secrets
 import time
 from datetime import timedelta
@@ -14,6 +15,32 @@ import torch.distributed as dist
 from fastdp.errors import DeadlineError
 
 _POLL_SECONDS = 0.01
+
+
+def is_launched() -> bool:
+    """Whether torchrun, or something that sets the same variables, started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def rank_and_size(group: dist.ProcessGroup | None = None) -> tuple[int, int]:
+    """The rank and world size, or what they will be once the default group has started."""
+    if dist.is_initialized():
+        return dist.get_rank(group), dist.get_world_size(group)
+    return int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    """The rank among those on this machine, or the global one if the launcher does not say."""
+    return int(os.getenv("LOCAL_RANK", os.getenv("RANK", 0)))
+
+
+def local_size() -> int | None:
+    """How many ranks a launcher started on this machine. Not every launcher says."""
+    if not is_launched():
+        return None
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    return 1 if int(os.environ["WORLD_SIZE"]) == 1 else None
 
 
 def start_default_group(backend: str, timeout: float, gpu: torch.device | None = None) -> None:

@@ -136,7 +136,7 @@ def test_no_rank_starts_its_work_before_all_have_connected(tmp_path):
     [
         ({"world_size": 0}, "world_size is 0"),
         ({"world_size": 3, "devices": ["cpu"]}, "one per rank"),
-        ({"devices": [0, 99]}, "this machine has"),
+        ({"devices": [0, 99]}, "only the numbers of this machine's GPUs"),
         ({"devices": ["gpu"]}, "Pass a list such as"),
     ],
 )

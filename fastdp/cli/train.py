@@ -1,0 +1,174 @@
+"""`fastdp train`: checks all that it can, chooses devices, and runs a Solver on each rank."""
+
+import argparse
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fastdp import files
+from fastdp.cli import devices
+from fastdp.cli.arguments import count
+from fastdp.cli.launch import run_on_ranks
+from fastdp.errors import InputError
+from fastdp.messages import warn
+from fastdp.monitor import diagnosis
+from fastdp.monitor.records import Record
+from fastdp.monitor.run import runs_in
+from fastdp.parallel.options import Averaging
+from fastdp.solver import python_net
+from fastdp.solver.checkpoint import snapshot
+from fastdp.solver.checkpoint.archive import DamagedError
+from fastdp.solver.checkpoint.weights import paths_in
+from fastdp.solver.config import SolverConfig, checks, reader
+from fastdp.solver.config.fields import TRAIN_NET_FIELDS
+from fastdp.solver.solver import Solver
+from fastdp.solver.timing import Timing
+
+SUMMARY = "train a net as a Caffe solver file says"
+
+
+@dataclass
+class Job:
+    config: SolverConfig
+    # Newest first. The first that is not damaged is restored.
+    snapshots: list[Path]
+    run_dir: Path | None
+    timing: bool
+    averaging: Averaging | None
+    tensorboard: bool
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("solver", help="the solver file")
+    devices.define_options(parser)
+    parser.add_argument("--net", metavar="F", help="a Python net file, in place of the solver's")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument(
+        "--snapshot",
+        metavar="F",
+        dest="snapshot_path",
+        type=Path,
+        help="go on from this snapshot or .solverstate",
+    )
+    start.add_argument(
+        "--resume", action="store_true", help="go on from the newest snapshot, if there is one"
+    )
+    parser.add_argument(
+        "--weights",
+        metavar="F",
+        action="append",
+        default=[],
+        help="start from the matching layers of a snapshot, safetensors or .caffemodel file",
+    )
+    parser.add_argument(
+        "--set",
+        metavar="FIELD=VALUE",
+        dest="settings",
+        action="append",
+        default=[],
+        help="replace a field of the solver file; may be repeated",
+    )
+    parser.add_argument(
+        "--average-every",
+        metavar="K",
+        type=count,
+        help="for slow links: average the weights every K steps, and not the gradients at each",
+    )
+    parser.add_argument(
+        "--run-dir", metavar="D", type=Path, help="a folder for the log and the statistics"
+    )
+    parser.add_argument(
+        "--tensorboard",
+        action="store_true",
+        help="also write TensorBoard's files to the run folder",
+    )
+    parser.add_argument(
+        "--timing", action="store_true", help="print each layer's time, and the exposed allreduce"
+    )
+
+
+def run(
+    *,
+    solver: str,
+    gpus: str | None,
+    ranks: int | None,
+    net: str | None,
+    snapshot_path: Path | None,
+    resume: bool,
+    weights: Sequence[str],
+    settings: Sequence[str],
+    run_dir: Path | None,
+    timing: bool,
+    average_every: int | None,
+    tensorboard: bool,
+) -> None:
+    if tensorboard and not run_dir:
+        raise InputError("TensorBoard's files go into the run's folder. Pass --run-dir too.")
+    if snapshot_path and weights:
+        raise InputError("A snapshot has its own weights. Pass --snapshot or --weights, not both.")
+    config = reader.read_file(SolverConfig, solver, settings)
+    if net is not None:
+        for name in TRAIN_NET_FIELDS:
+            setattr(config, name, None)
+        config.net = os.path.abspath(net)
+    checks.check_trainable(config)
+    python_net.find(config)
+    chosen = devices.choose(gpus, ranks, config.device_id if config.solver_mode == "GPU" else None)
+    config.solver_mode = "GPU" if chosen[0].type == "cuda" else "CPU"
+
+    prefix = snapshot.prefix(config, run_dir)
+    snapshots = [snapshot_path] if snapshot_path else snapshot.newest_first(prefix)
+    if resume and not snapshots:
+        warn(f"There is no snapshot at {files.shown(prefix)}_iter_*. Starting at iteration 0.")
+    elif snapshots and not resume and not snapshot_path:
+        warn(
+            f"{files.shown(snapshots[0])} is from an earlier run, whose snapshots this one may "
+            "overwrite. To go on from it, stop now and pass --resume."
+        )
+        snapshots = []
+    config.weights = [] if snapshots else list(weights) or config.weights
+    for path in [*snapshots[:1], *paths_in(config.weights)]:
+        files.read(path, 0)
+
+    averaging = Averaging(average_every) if average_every else None
+    job = Job(config, snapshots, run_dir, timing, averaging, tensorboard)
+    run_on_ranks(functools.partial(_train, job), chosen, handles_signals=True)
+
+
+def _train(job: Job, rank: int, world_size: int, device: torch.device) -> None:
+    net = python_net.build(job.config, rank, world_size)
+    net.model.to(device)
+    records: list[Record] = []
+
+    def keep(record: Record) -> None:
+        records.append({key: value for key, value in record.items() if key != "norms"})
+
+    destinations = [keep, *["tensorboard"] * job.tensorboard]
+    solver = Solver(
+        job.config,
+        net,
+        job.run_dir,
+        monitor={"destinations": destinations},
+        averaging=job.averaging,
+    )
+    for path in job.snapshots:
+        try:
+            solver.restore(path)
+            break
+        except DamagedError as error:
+            # Starting afresh would overwrite what may yet be recovered.
+            if path == job.snapshots[-1]:
+                raise
+            solver._log.warning(f"Skipping a snapshot: {error}")
+    if job.timing and rank == 0:
+        solver._timing = Timing(solver._trainer.layers, device, solver._log)
+    solver.solve()
+    if solver._timing:
+        solver._timing.report()
+    for run in runs_in(records):
+        for line in diagnosis.as_text(diagnosis.diagnose(run)).splitlines():
+            solver._log.info(line)

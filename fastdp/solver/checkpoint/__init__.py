@@ -1,0 +1,1 @@
+"""Snapshots, and the files of weights that Caffe and others write."""

@@ -1,0 +1,103 @@
+"""Matches the layers of a .caffemodel with the modules of a torch model, by name."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastdp import files
+from fastdp.errors import InputError
+from fastdp.messages import quoted
+from fastdp.solver.checkpoint.caffe_files import Layer
+
+
+class Match(NamedTuple):
+    # By state_dict key, in the model's shapes.
+    weights: dict[str, torch.Tensor]
+    # The key of each distinct blob, in the order of Caffe's history; None if the model lacks it.
+    order: list[str | None]
+    unused_layers: list[str]
+
+
+def module_keys(state: dict[str, Any]) -> dict[str, list[str]]:
+    """The state_dict keys of each module's own tensors: its parameters, then its buffers."""
+    keys: dict[str, list[str]] = {}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor):
+            keys.setdefault(key.rpartition(".")[0], []).append(key)
+    return keys
+
+
+def match(model: nn.Module, layers: list[Layer], path: Path) -> Match:
+    state = model.state_dict(keep_vars=True)
+    keys, modules = module_keys(state), dict(model.named_modules(remove_duplicate=False))
+    result = Match({}, [], [])
+    shared: set[bytes] = set()
+    scale_keys: list[str] = []
+    for layer in layers:
+        own = keys.get(layer.name, [])
+        parameters = [key for key in own if isinstance(state[key], nn.Parameter)]
+        blobs, targets = layer.blobs, own if len(own) == len(layer.blobs) else parameters
+        # Caffe splits batch norm in two: statistics with a divisor, then a Scale layer.
+        is_norm = isinstance(modules.get(layer.name), _BatchNorm) and _is_batch_norm(layer)
+        if is_norm:
+            divisor = blobs[2].item()
+            blobs = [blob / divisor if divisor else torch.zeros_like(blob) for blob in blobs[:2]]
+            targets = [key for key in own if key.endswith(("running_mean", "running_var"))]
+        elif not own and layer.type == "Scale":
+            targets = scale_keys
+        scale_keys = parameters if is_norm else []
+
+        if not own and not targets:
+            result.unused_layers.append(layer.name)
+        elif len(targets) != len(blobs):
+            raise InputError(
+                f"{files.shown(path)}: layer {quoted(layer.name)} has {len(blobs)} blobs, and the "
+                f"model's has {len(targets)}. Make them agree, or rename the module to skip it."
+            )
+        for key, blob in zip(targets, blobs, strict=False):
+            result.weights[key] = shaped_like(state[key], blob, key, path)
+        for index in range(len(layer.blobs)):
+            name = layer.shared_names[index] if index < len(layer.shared_names) else b""
+            if not name or name not in shared:
+                result.order.append(targets[index] if index < len(targets) else None)
+            shared.add(name)
+    return result
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    """The model's weights, laid out so that `match` reads them back."""
+    state, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
+    layers = []
+    for name, keys in module_keys(state).items():
+        module = modules.get(name)
+        if isinstance(module, _BatchNorm) and module.running_mean is not None:
+            statistics = [module.running_mean, module.running_var, torch.ones(1)]
+            layers.append(Layer(name, "BatchNorm", [t for t in statistics if t is not None]))
+            if module.affine:
+                layers.append(Layer(f"{name}/scale", "Scale", list(module.parameters())))
+        else:
+            layers.append(Layer(name, type(module).__name__, [state[key] for key in keys]))
+    return layers
+
+
+def shaped_like(target: torch.Tensor, blob: torch.Tensor, key: str, path: Path) -> torch.Tensor:
+    # Old files give every blob four dimensions, padded with ones in front.
+    padded = (1,) * (4 - target.dim()) + tuple(target.shape)
+    if tuple(blob.shape) not in (tuple(target.shape), padded):
+        raise wrong_shape(target, blob, key, path)
+    return blob.reshape(target.shape)
+
+
+def wrong_shape(target: torch.Tensor, found: torch.Tensor, key: str, path: Path) -> InputError:
+    return InputError(
+        f"{files.shown(path)}: {quoted(key)} has shape {list(found.shape)}, and the model's has "
+        f"{list(target.shape)}. Use the model that was saved, or, to learn this layer afresh, "
+        "rename its module and load the file as weights."
+    )
+
+
+def _is_batch_norm(layer: Layer) -> bool:
+    return layer.type == "BatchNorm" and len(layer.blobs) == 3 and layer.blobs[2].numel() == 1
