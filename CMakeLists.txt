@@ -4,6 +4,7 @@ project(fastdp LANGUAGES CXX)
 set(FASTDP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
 option(FASTDP_PYTHON "Build the Python extension" ON)
 option(FASTDP_TESTS "Build the native tests" OFF)
+option(FASTDP_SIMULATED "Build the extension for tests/cuda/simulate, and not for a GPU" OFF)
 option(FASTDP_BENCHMARKS "Build bench_update and bench_step" ON)
 option(FASTDP_WERROR "Treat warnings as errors" OFF)
 
@@ -46,13 +47,18 @@ else()
 endif()
 
 include(csrc/cuda/cuda.cmake)  # defines fastdp_cuda
+set(cuda_back_end fastdp_cuda)
+if(FASTDP_SIMULATED)
+  include(tests/cuda/simulation/preloaded.cmake)
+  set(cuda_back_end fastdp_cuda_simulated)
+endif()
 
 if(FASTDP_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${binding_sources})
-  target_link_libraries(_C PRIVATE fastdp_cuda fastdp_engine)
+  target_link_libraries(_C PRIVATE ${cuda_back_end} fastdp_engine)
   # Our static CUDA runtime must not stand in for torch's, nor torch's for ours.
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()

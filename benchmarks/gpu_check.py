@@ -43,7 +43,7 @@ class Stage:
 
 def stages(rehearse: bool, figures: Path) -> list[Stage]:
     """The most telling come first, in case the budget runs out."""
-    target = "cuda_emulated_address" if rehearse else "cuda_on_gpu"
+    target = "cuda_simulated_address" if rehearse else "cuda_on_gpu"
     native = str(NATIVE / target)
     pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     # Starting CUDA and NCCL takes most of a test's time, and can go on in parallel.

@@ -69,9 +69,12 @@ class Job:
             return DistributedDataParallel(model, **ddp_options)
         # Small buckets, so that even a toy model has several.
         options = {"shard": self.setting.shard, "bucket_cap_mb": 0.001, "timeout": 60}
-        return fastdp.fuse(
+        fused = fastdp.fuse(
             model, optimizer, transport=self.setting.transport, **options | self.options
         )
+        # After a fall-back, the test would pass without having run what it names.
+        assert fused.stats()["transport"] in (self.setting.transport, "none")
+        return fused
 
     def randn(self, *shape):
         return torch.randn(shape, generator=self._data).to(self.device)

@@ -13,7 +13,9 @@ Api find_functions() {
   // A torch built from source may have NCCL linked into its own library.
   if (!library) library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
   const auto find = [&](const char* name) {
-    if (void* function = dlsym(library ? library : RTLD_DEFAULT, name)) return function;
+    // In the order in which torch's own calls are resolved, so a preloaded NCCL serves both.
+    if (void* function = dlsym(RTLD_DEFAULT, name)) return function;
+    if (void* function = library ? dlsym(library, name) : nullptr) return function;
     throw TrainingError(text("cannot find ", name,
                              " in this process. Install a CUDA build of torch, which brings NCCL, "
                              "or name libnccl.so.2 in LD_PRELOAD."));

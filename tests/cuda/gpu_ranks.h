@@ -1,4 +1,4 @@
-// Ranks that are threads of one process: on emulated GPUs, or all on one real GPU.
+// Ranks that are threads of one process: on simulated GPUs, or all on one real GPU.
 #pragma once
 
 #include <condition_variable>
@@ -11,19 +11,19 @@
 
 namespace fastdp::test {
 
-#ifdef FASTDP_EMULATED
-inline constexpr bool kEmulated = true;
+#ifdef FASTDP_SIMULATED
+inline constexpr bool kSimulated = true;
 #else
-inline constexpr bool kEmulated = false;
+inline constexpr bool kSimulated = false;
 #endif
 
-// Emulated ranks each get a GPU that is not the current one, so a call that forgets to switch
+// Simulated ranks each get a GPU that is not the current one, so a call that forgets to switch
 // fails.
-inline int gpu_of(int rank) { return kEmulated ? rank + 1 : 0; }
+inline int gpu_of(int rank) { return kSimulated ? rank + 1 : 0; }
 
 // Ends a test that needs hardware, with the status that CTest reads as skipped.
 inline void skip_without_gpu() {
-  if constexpr (!kEmulated) {
+  if constexpr (!kSimulated) {
     int gpus = 0;
     const cudaError_t result = cudaGetDeviceCount(&gpus);
     if (result == cudaSuccess && gpus > 0) return;
@@ -64,7 +64,7 @@ inline const char* name_of(Way way) { return way == Way::kNccl ? "nccl" : "peer"
 
 // Real NCCL and real IPC both refuse two ranks in one process.
 inline std::vector<Way> ways() {
-  return kEmulated ? std::vector{Way::kNccl, Way::kPeer} : std::vector{Way::kPeer};
+  return kSimulated ? std::vector{Way::kNccl, Way::kPeer} : std::vector{Way::kPeer};
 }
 
 inline std::shared_ptr<Transport> connect(Way way, const std::shared_ptr<Device>& device,
@@ -73,7 +73,7 @@ inline std::shared_ptr<Transport> connect(Way way, const std::shared_ptr<Device>
     return make_collective_transport(device, plan, group.rank,
                                      cuda::make_nccl_communicator(device, group));
   }
-  if (kEmulated) return cuda::make_peer_transport(device, plan, group);
+  if (kSimulated) return cuda::make_peer_transport(device, plan, group);
   const auto share = [&](int64_t bytes) {
     const Buffer ours = device->allocate(bytes);
     std::vector<Buffer> all;

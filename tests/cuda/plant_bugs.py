@@ -1,6 +1,6 @@
-"""Shows that the emulated tests can fail: plants one bug at a time in a copy of the source.
+"""Shows that the simulated tests can fail: plants one bug at a time in a copy of the source.
 
-Run `python tests/cuda/plant_bugs.py [WORD ...]` after changing the emulation or its tests. Words
+Run `python tests/cuda/plant_bugs.py [WORD ...]` after changing the simulation or its tests. Words
 select bugs by name. It rebuilds for each bug, which is too slow for CI.
 """
 
@@ -70,7 +70,7 @@ BUGS = [
 
 def run_part(part: str, sanitizer: str) -> str | None:
     """The first line of the complaint, or None if the test passed."""
-    target = f"cuda_emulated_{sanitizer}"
+    target = f"cuda_simulated_{sanitizer}"
     build = ["cmake", "--build", str(COPY / "build"), "--target", target]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
     environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}

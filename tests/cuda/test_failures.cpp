@@ -1,11 +1,11 @@
-// Ranks that disagree, stall, fail or leave; and who frees what, when. For the emulation only.
+// Ranks that disagree, stall, fail or leave; and who frees what, when. For the simulation only.
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <future>
 
 #include "cuda/background.h"
-#include "cuda/emulation/emulation.h"
+#include "cuda/simulation/simulation.h"
 #include "cuda/tests.h"
 #include "cuda/trainee.h"
 
@@ -79,7 +79,7 @@ void check_disagreement(Way way) {
     rank.trainee.backward(0);
     rank.device->finish();
     meet(group);
-    emulation::settings.network_delay_us = 100000;
+    simulation::settings.network_delay_us = 100000;
     expect_error<TrainingError>({"lr differs between rank 0 and rank 2"}, [&] {
       rank.trainee.engine.step(rank.trainee.adam(group.rank == 2 ? 0.5 : 0.125), 0);
       rank.queue_step();
@@ -88,7 +88,7 @@ void check_disagreement(Way way) {
     CHECK(!rank.has_trained(), name_of(way), ": weights changed after a disagreement");
     CHECK(!rank.trainee.engine.intact(), "the step counts are ahead of the state");
   });
-  emulation::settings.network_delay_us = 0;
+  simulation::settings.network_delay_us = 0;
 }
 
 // Past the header, the two queue collectives that do not match.
@@ -181,9 +181,9 @@ void check_refusals() {
   expect_error<TrainingError>({"cudaMalloc of 1099511627776 bytes", "empty_cache"},
                               [&] { device->allocate(int64_t{1} << 40); });
   const CallerStream stream(gpu_of(0), false);
-  emulation::settings.capturing = reinterpret_cast<cudaStream_t>(stream.handle());
+  simulation::capturing_stream = reinterpret_cast<cudaStream_t>(stream.handle());
   expect_error<InputError>({"CUDA graph capture"}, [&] { device->follow(stream.handle()); });
-  emulation::settings.capturing = nullptr;
+  simulation::capturing_stream = nullptr;
 }
 
 // Weights stay good after their engine, and the stand-in objects if any are freed while mapped.
@@ -207,11 +207,11 @@ void check_destructors_never_hang() {
   std::promise<void> destroyed;
   {
     const cuda::OnGpu on(gpu_of(0));
-    emulation::enqueue(cuda::CudaDevice::from(device)->queue().stream,
-                       [signal = destroyed.get_future().share()] { signal.wait(); });
+    simulation::enqueue(cuda::CudaDevice::from(device)->queue().stream,
+                        [signal = destroyed.get_future().share()] { signal.wait(); });
   }
   device->zero(buffer.at(0), buffer.bytes);
-  const int live = emulation::live_objects;
+  const int live = simulation::live_objects;
   if (const pid_t child = fork()) {
     int status = -1;
     waitpid(child, &status, 0);
@@ -219,11 +219,11 @@ void check_destructors_never_hang() {
   } else {
     buffer = {};
     device.reset();
-    _exit(emulation::live_objects != live);
+    _exit(simulation::live_objects != live);
   }
   buffer = {};
   device.reset();
-  CHECK(emulation::live_objects == live, "memory was freed under a queued kernel");
+  CHECK(simulation::live_objects == live, "memory was freed under a queued kernel");
   destroyed.set_value();
 }
 
@@ -236,8 +236,8 @@ void test_failures() {
     check_stall(way);
     check_failure(way);
   }
-  check_fall_back(emulation::settings.gpu_refusing_ipc, "rank 1 cannot share GPU memory: cudaIpc");
-  check_fall_back(emulation::settings.gpu_with_dead_ipc, "did not read back");
+  check_fall_back(simulation::settings.gpu_refusing_ipc, "rank 1 cannot share GPU memory: cudaIpc");
+  check_fall_back(simulation::settings.gpu_with_dead_ipc, "did not read back");
   check_refusals();
 }
 

@@ -11,17 +11,17 @@
 #include "cuda/gpu_ranks.h"
 #include "cuda/tests.h"
 
-#ifdef FASTDP_EMULATED
-#include "cuda/emulation/emulation.h"
+#ifdef FASTDP_SIMULATED
+#include "cuda/simulation/simulation.h"
 #endif
 
 namespace fastdp::test {
 namespace {
 
 constexpr DType kDTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
-// compute-sanitizer, like the emulation, is too slow for large arrays.
-const bool kSmall = kEmulated || std::getenv("FASTDP_TEST_SMALL");
-const int64_t kImageBytes = kEmulated ? 4 << 20 : 64 << 20;
+// compute-sanitizer, like the simulation, is too slow for large arrays.
+const bool kSmall = kSimulated || std::getenv("FASTDP_TEST_SMALL");
+const int64_t kImageBytes = kSimulated ? 4 << 20 : 64 << 20;
 
 // Cuts arrays out of an image, with gaps between them. Equal calls give equal offsets and contents.
 class Image {
@@ -324,9 +324,9 @@ void test_kernels() {
   check_compare();
   if (!kSmall) check_past_two_billion(bench);
 
-#if defined(FASTDP_EMULATED) && defined(__SANITIZE_ADDRESS__)
+#if defined(FASTDP_SIMULATED) && defined(__SANITIZE_ADDRESS__)
   // Blocks of the real size, which are too many fibers for ThreadSanitizer.
-  emulation::settings.threads_per_block = cuda::kMaxThreads;
+  simulation::settings.threads_per_block = cuda::kMaxThreads;
   Bench wide;
   check_sum(wide, DType::kBFloat16, wide.counts, 8);
   check_squares(wide, DType::kFloat32, wide.counts);

@@ -1,4 +1,4 @@
-"""What the emulation cannot see, read from the machine code of every architecture in the build."""
+"""What the simulation cannot see, read from the machine code of every architecture in the build."""
 
 import os
 import re

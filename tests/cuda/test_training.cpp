@@ -9,8 +9,8 @@
 #include "cuda/trainee.h"
 #include "native/scenario.h"
 
-#ifdef FASTDP_EMULATED
-#include "cuda/emulation/emulation.h"
+#ifdef FASTDP_SIMULATED
+#include "cuda/simulation/simulation.h"
 #endif
 
 namespace fastdp::test {
@@ -61,7 +61,7 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
                   group.rank);
   // Backward ran parameter 0 on a stream of its own. Only the sharded do: a replicated gradient is
   // read again by step(), and torch would first join the two streams.
-  const CallerStream main(gpu, kEmulated), branch(gpu, false);
+  const CallerStream main(gpu, kSimulated), branch(gpu, false);
   const auto stream_of = [&](int index) -> const CallerStream& {
     return index == 0 && group.size > 1 ? branch : main;
   };
@@ -81,8 +81,8 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   };
   meet(group);
 
-#ifdef FASTDP_EMULATED
-  emulation::blocking_calls = 0;
+#ifdef FASTDP_SIMULATED
+  simulation::blocking_calls = 0;
 #endif
   const bool early = overlap == Overlap::kUpdate;
   for (int step = 0; step < kSteps; ++step) {
@@ -102,8 +102,8 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
     for (int index = 1; index < count; ++index) main.poison(trainee.gradients[index]);
     record(after, step);
   }
-#ifdef FASTDP_EMULATED
-  CHECK(emulation::blocking_calls == 0, "a step waited for the GPU, allocated or freed");
+#ifdef FASTDP_SIMULATED
+  CHECK(simulation::blocking_calls == 0, "a step waited for the GPU, allocated or freed");
   int current = -1;
   cudaGetDevice(&current);
   CHECK(current == 0, "the current GPU was left at ", current);
@@ -144,12 +144,12 @@ void check_launches(const Group& group, int parameters, [[maybe_unused]] int exp
   transport->scatter(plan.buckets[0]);
   transport->complete(plan.buckets[0]);
   device->copy(before.at(0), transport->weights().at(0), before.bytes);
-#ifdef FASTDP_EMULATED
-  emulation::launches = 0;
+#ifdef FASTDP_SIMULATED
+  simulation::launches = 0;
 #endif
   transport->update(batches, {&plan.buckets[0]});
-#ifdef FASTDP_EMULATED
-  CHECK(emulation::launches == expected, "the update took ", emulation::launches, " launches");
+#ifdef FASTDP_SIMULATED
+  CHECK(simulation::launches == expected, "the update took ", simulation::launches, " launches");
 #endif
   std::vector<float> weights(plan.weight_bytes / sizeof(float));
   device->download(weights.data(), transport->weights().at(0), plan.weight_bytes);

@@ -15,28 +15,18 @@ add_executable(cuda_on_gpu EXCLUDE_FROM_ALL ${cuda_test_sources})
 target_include_directories(cuda_on_gpu PRIVATE tests)
 target_link_libraries(cuda_on_gpu PRIVATE fastdp_cuda)
 
-# A file has one language, so each kernel file gets a C++ twin that includes it.
-set(shimmed_kernels)
-foreach(source IN LISTS cuda_kernel_sources)
-  cmake_path(GET source STEM name)
-  file(CONFIGURE OUTPUT shimmed/${name}.cpp
-    CONTENT "#include \"cuda/emulation/shim.h\"\n#include \"cuda/${name}.cu\"\n")
-  list(APPEND shimmed_kernels ${CMAKE_CURRENT_BINARY_DIR}/shimmed/${name}.cpp)
-endforeach()
-set_source_files_properties(tests/cuda/emulation/blocks.cpp PROPERTIES
-  COMPILE_OPTIONS -fno-sanitize=thread SKIP_UNITY_BUILD_INCLUSION ON)
-set_source_files_properties(tests/cuda/emulation/runtime.cpp tests/cuda/emulation/nccl.cpp
-  ${shimmed_kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+include(tests/cuda/simulation/sources.cmake)
+set_source_files_properties(tests/cuda/simulation/blocks.cpp PROPERTIES
+  COMPILE_OPTIONS -fno-sanitize=thread)
+set_source_files_properties(${simulation_sources} ${shimmed_kernels} PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 foreach(sanitizer thread address)
-  set(program cuda_emulated_${sanitizer})
-  add_executable(${program} ${shimmed_kernels} ${cuda_host_sources} ${cuda_test_sources}
-    tests/cuda/test_failures.cpp tests/cuda/emulation/blocks.cpp tests/cuda/emulation/nccl.cpp
-    tests/cuda/emulation/runtime.cpp)
-  target_link_libraries(${program} PRIVATE fastdp_engine_${sanitizer} ${CMAKE_DL_LIBS})
-  target_include_directories(${program} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_definitions(${program} PRIVATE FASTDP_EMULATED ${cuda_definitions})
-  target_compile_options(${program} PRIVATE -Og -fno-strict-aliasing -Wno-unknown-pragmas)
+  set(program cuda_simulated_${sanitizer})
+  add_executable(${program} ${simulation_sources} ${shimmed_kernels} ${cuda_host_sources}
+    ${cuda_test_sources} tests/cuda/test_failures.cpp)
+  target_link_libraries(${program} PRIVATE simulation_options fastdp_engine_${sanitizer})
+  target_compile_options(${program} PRIVATE -Og)
   # Exported, because NCCL's functions are looked up by name.
   set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD ON
     UNITY_BUILD_BATCH_SIZE 16)
@@ -47,7 +37,7 @@ foreach(sanitizer thread address)
   endforeach()
 endforeach()
 
-target_compile_definitions(cuda_emulated_thread PRIVATE FASTDP_THREAD_SANITIZER)
+target_compile_definitions(cuda_simulated_thread PRIVATE FASTDP_THREAD_SANITIZER)
 # A GPU faults on a vector access that is not aligned.
-target_compile_options(cuda_emulated_address PRIVATE -fsanitize=alignment -fno-sanitize-recover=all)
-target_link_options(cuda_emulated_address PRIVATE -fsanitize=alignment)
+target_compile_options(cuda_simulated_address PRIVATE -fsanitize=alignment -fno-sanitize-recover=all)
+target_link_options(cuda_simulated_address PRIVATE -fsanitize=alignment)

@@ -6,7 +6,7 @@ namespace fastdp::test {
 void test_kernels();
 void test_training();
 void test_stream_order();
-// These need the emulation's faults.
+// These need the simulation's faults.
 void test_failures();
 void test_lifetimes();
 

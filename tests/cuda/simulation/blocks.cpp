@@ -9,17 +9,17 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "cuda/emulation/emulation.h"
+#include "cuda/simulation/simulation.h"
 
 #ifdef FASTDP_THREAD_SANITIZER
 #include <sanitizer/tsan_interface.h>
-#else
+#elif defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/common_interface_defs.h>
 #endif
 
 thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
 
-namespace emulation {
+namespace simulation {
 namespace {
 
 constexpr unsigned kMaxThreads = 256;
@@ -51,6 +51,7 @@ void release(void*) {}
 void acquire(void*) {}
 void declare(Fiber&) {}
 void retire(Fiber&) {}
+#ifdef __SANITIZE_ADDRESS__
 void arrive(Fiber& from) {
   __sanitizer_finish_switch_fiber(nullptr, &from.stack, &from.stack_bytes);
 }
@@ -59,6 +60,10 @@ void switch_fibers(Fiber& from, Fiber& to) {
   swapcontext(&from.context, &to.context);
   __sanitizer_finish_switch_fiber(from.sanitizer, nullptr, nullptr);
 }
+#else
+void arrive(Fiber&) {}
+void switch_fibers(Fiber& from, Fiber& to) { swapcontext(&from.context, &to.context); }
+#endif
 #endif
 
 // One per system thread. Its fibers serve block after block.
@@ -103,8 +108,8 @@ void create(Fiber& fiber) {
   getcontext(&fiber.context);
   fiber.context.uc_stack = {stack, 0, kStackBytes};
   makecontext(&fiber.context, fiber_main, 0);
-  fiber.context
-      .uc_stack = {};  // or AddressSanitizer would forget the stack's frames at each switch
+  // Or AddressSanitizer would forget the stack's frames at each switch.
+  fiber.context.uc_stack = {};
   fiber.stack = stack;
   fiber.stack_bytes = kStackBytes;
   declare(fiber);
@@ -158,4 +163,4 @@ unsigned synchronize_block(bool vote) {
 
 void yield_thread() { suspend(State::kRunning); }
 
-}  // namespace emulation
+}  // namespace simulation

@@ -5,7 +5,9 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "cuda/emulation/emulation.h"
+#include <typeinfo>
+
+#include "cuda/simulation/simulation.h"
 
 #undef __shared__
 #undef __launch_bounds__
@@ -14,17 +16,18 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 
-inline void __syncthreads() { emulation::synchronize_block(false); }
-inline int __syncthreads_or(bool vote) { return emulation::synchronize_block(vote) > 0; }
-inline int __syncthreads_and(bool vote) { return emulation::synchronize_block(!vote) == 0; }
-inline void __nanosleep(unsigned) { emulation::yield_thread(); }
+inline void __syncthreads() { simulation::synchronize_block(false); }
+inline int __syncthreads_or(bool vote) { return simulation::synchronize_block(vote) > 0; }
+inline int __syncthreads_and(bool vote) { return simulation::synchronize_block(!vote) == 0; }
+inline void __nanosleep(unsigned) { simulation::yield_thread(); }
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
 inline void atomicAdd(unsigned long long* to, unsigned long long value) {
   __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
 }
 
 template <class Arguments>
-std::function<void()> bind_copy(void (*kernel)(Arguments), void* arguments) {
+std::function<void()> bind_copy(void (*kernel)(Arguments), void* arguments, cudaStream_t stream) {
+  simulation::check_order(stream, typeid(Arguments).name(), arguments, sizeof(Arguments));
   return [kernel, copy = *static_cast<Arguments*>(arguments)] { kernel(copy); };
 }
 
@@ -33,6 +36,6 @@ template <class Kernel>
 cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
                              cudaStream_t stream) {
   if (grid.x == 0 || block.x == 0) return cudaErrorInvalidConfiguration;
-  emulation::launch(stream, grid.x, block.x, bind_copy(kernel, arguments[0]));
+  simulation::launch(stream, grid.x, block.x, bind_copy(kernel, arguments[0], stream));
   return cudaSuccess;
 }

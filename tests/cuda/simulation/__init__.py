@@ -1,0 +1,45 @@
+"""Reads the simulation's counters and changes its settings, under tests/cuda/simulate.
+
+Both belong to the calling process. simulation.h lists them.
+"""
+
+import ctypes
+import os
+
+import pytest
+
+SIMULATED = "FASTDP_SIMULATION" in os.environ
+
+needs_simulation = pytest.mark.skipif(not SIMULATED, reason="needs tests/cuda/simulate")
+
+
+def needs_hardware(what):
+    return pytest.mark.skipif(SIMULATED, reason=f"needs a real GPU: the simulation lacks {what}")
+
+
+def _variable(name):
+    find = ctypes.CDLL(None).simulation_variable
+    find.restype = ctypes.POINTER(ctypes.c_int)
+    if pointer := find(name.encode()):
+        return pointer.contents
+    raise KeyError(name)
+
+
+def nccl_launches():
+    """So far, by fastdp and by torch's "nccl" groups. A group of calls counts once."""
+    return _variable("nccl_launches").value
+
+
+def kernel_launches():
+    """So far, of fastdp's own kernels."""
+    return _variable("kernel_launches").value
+
+
+def blocking_calls():
+    """So far, of the CUDA calls that can make the host wait: waits, allocations and frees."""
+    return _variable("blocking_calls").value
+
+
+def configure(**settings):
+    for name, value in settings.items():
+        _variable(name).value = value
