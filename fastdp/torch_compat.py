@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
@@ -79,6 +80,7 @@ check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 _aten = torch.ops.aten
@@ -120,6 +122,9 @@ def in_compiled_autograd() -> bool:
 
 # Modules and DDP
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Loss = nn.modules.loss._Loss
+
 
 def parameters_and_children(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The module's own dictionaries, not copies."""
@@ -149,6 +154,27 @@ def active_ddp() -> Any:
 def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
     (inputs,), (kwargs,) = _to_kwargs(inputs, kwargs, device, False)
     return inputs, kwargs
+
+
+# Process groups and libraries
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def collectives_started(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
+def cudnn_version() -> tuple[int, ...] | None:
+    """Unlike torch.backends.cudnn.version(), this does not start CUDA."""
+    binding = getattr(torch._C, "_cudnn", None)
+    return binding.getRuntimeVersion() if binding else None
+
+
+def nccl_version() -> tuple[int | str, ...] | None:
+    return torch.cuda.nccl.version() if hasattr(torch._C, "_nccl_version") else None
 
 
 # Optimizers

@@ -73,7 +73,8 @@ class Job:
             model, optimizer, transport=self.setting.transport, **options | self.options
         )
         # After a fall-back, the test would pass without having run what it names.
-        assert fused.stats()["transport"] in (self.setting.transport, "none")
+        if self.setting.transport != "auto":
+            assert fused.stats()["transport"] in (self.setting.transport, "none")
         return fused
 
     def randn(self, *shape):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
+from fastdp import torch_compat
 from fastdp.bench.workload import Workload
 from fastdp.parallel.wrapper import fuse
 
@@ -62,9 +63,9 @@ class MasterAdamW(Optimizer):
                 narrow.append(weight.grad)
                 wide.append(room)
         if weights:
-            torch._foreach_copy_(wide, narrow)
+            torch_compat.foreach_copy_(wide, narrow)
             self._adamw.step()
-            torch._foreach_copy_(weights, masters)
+            torch_compat.foreach_copy_(weights, masters)
 
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:

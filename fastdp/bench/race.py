@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastdp import clock
 from fastdp.solver import randomness
 
 # Each turn opens with one more step, which is not timed: it refills the caches and a GPU's queue.
@@ -47,23 +47,14 @@ class Times:
 def back_to_back(step: Callable[[], object], device: torch.device) -> Turn:
     """Steps as a script runs them: on a GPU the host waits only at the end of the turn."""
 
-    def on_cpu(steps: int) -> list[float]:
-        marks = [time.perf_counter()]
+    def turn(steps: int) -> list[float]:
+        marks = [clock.mark(device)]
         for _ in range(steps):
             step()
-            marks.append(time.perf_counter())
-        return [end - start for start, end in pairwise(marks)]
+            marks.append(clock.mark(device))
+        return [clock.milliseconds(start, end) / 1e3 for start, end in pairwise(marks)]
 
-    def on_gpu(steps: int) -> list[float]:
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
-        marks[0].record()
-        for mark in marks[1:]:
-            step()
-            mark.record()
-        torch.cuda.synchronize(device)
-        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)]
-
-    return on_gpu if device.type == "cuda" else on_cpu
+    return turn
 
 
 def race(

@@ -1,19 +1,21 @@
 """What is timed: a model that returns its loss, and one batch that it gets in every step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from fastdp.bench.models import MODELS
+from fastdp.data.batches import map_leaves
 from fastdp.errors import InputError
 from fastdp.messages import did_you_mean, quoted
 from fastdp.solver import python_net
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
+from fastdp.tensors import tensors_in
 
 
 @dataclass
@@ -60,7 +62,7 @@ def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.d
     def moved(tensor: Tensor) -> Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    workload.batch = pytree.tree_map_only(Tensor, moved, workload.batch)
+    workload.batch = _map_tensors(moved, workload.batch)
     workload.model.to(device, dtype)
     for tensor in (*workload.model.parameters(), *workload.model.buffers()):
         same = tensor.detach().contiguous()
@@ -71,7 +73,7 @@ def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.d
 
 def _resized(batch: Any, wanted: int | None) -> tuple[Any, int]:
     """Repeats or drops samples. They lie along the first dimension of the first tensor."""
-    tensors = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
+    tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim]
     if not tensors or not len(tensors[0]):
         raise InputError(
             "The net's train gives no batch with samples in it. To be timed, it must yield "
@@ -79,5 +81,9 @@ def _resized(batch: Any, wanted: int | None) -> tuple[Any, int]:
         )
     size = len(tensors[0])
     rows = torch.arange(wanted or size) % size
-    batch = pytree.tree_map_only(Tensor, lambda t: t[rows] if t.shape[:1] == (size,) else t, batch)
+    batch = _map_tensors(lambda t: t[rows] if t.shape[:1] == (size,) else t, batch)
     return batch, len(rows)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, batch)

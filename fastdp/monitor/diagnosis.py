@@ -19,7 +19,7 @@ Splits = dict[int, dict[str, float]]
 def diagnose(run: Run) -> dict[str, Any]:
     """docs/diagnosis.md lists the keys."""
     splits, intervals = run.step_splits(), run.steady_intervals()
-    judged = _with_shared_starvation(run, splits)
+    judged = _with_hidden_data_waits(run, splits)
     causes = _causes(judged, _launch_bound(run, splits))
     step = sum(causes.values()) or 1e-9
     shares = {cause: seconds / step for cause, seconds in causes.items()}
@@ -46,14 +46,15 @@ def diagnose(run: Run) -> dict[str, Any]:
 
 
 def _typical(splits: Splits, *parts: str) -> float:
-    """What at least half of the ranks spend. Whatever the others need on top, they straggle by."""
+    """The time that at least half of the ranks spend. Any time beyond it counts as straggling."""
     return statistics.median_low(sum(split[part] for part in parts) for split in splits.values())
 
 
-def _with_shared_starvation(run: Run, splits: Splits) -> Splits:
-    """A loader that works ahead and still runs dry is as slow as the step.
+def _with_hidden_data_waits(run: Run, splits: Splits) -> Splits:
+    """Counts a rank's wait for others as a wait for data, if its own prefetching also runs out.
 
-    Of several such, the one that is out of phase shows the wait, and the others wait for its rank.
+    When several loaders are equally too slow, only the one that is furthest behind shows the wait.
+    The other ranks spend that time waiting for its rank, and would otherwise blame a straggler.
     """
     worst, judged = max(split["data"] for split in splits.values()), dict(splits)
     for rank, intervals in run.steady_intervals().items():

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 from fastdp.messages import printable
 from fastdp.monitor import nvml
 
@@ -46,7 +46,7 @@ def describe() -> dict[str, Any]:
             problems.append(f"Cannot tell {what}: {error}")
             return None
 
-    gpus = attempt("which GPUs there are", nvml.survey) or {}
+    gpus = attempt("which GPUs there are", nvml.query_gpus) or {}
     if gpus.get("error"):
         problems.append(
             f"The NVIDIA driver does not answer: {gpus['error']}. If it was just upgraded, reboot."
@@ -69,8 +69,8 @@ def describe() -> dict[str, Any]:
             "driver": gpus.get("driver"),
             "driver_cuda": gpus.get("driver_cuda"),
             "torch_cuda": torch.version.cuda,
-            "cudnn": attempt("cuDNN's version", _cudnn),
-            "nccl": attempt("NCCL's version", _nccl),
+            "cudnn": attempt("cuDNN's version", lambda: _dotted(torch_compat.cudnn_version())),
+            "nccl": attempt("NCCL's version", lambda: _dotted(torch_compat.nccl_version())),
             "visible_devices": os.getenv("CUDA_VISIBLE_DEVICES"),
         },
         "gpus": gpus.get("gpus", []),
@@ -104,16 +104,8 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _cudnn() -> str | None:
-    # torch.backends.cudnn.version() starts CUDA, to look at the GPUs.
-    binding = getattr(torch._C, "_cudnn", None)
-    return ".".join(map(str, binding.getRuntimeVersion())) if binding else None
-
-
-def _nccl() -> str | None:
-    if not hasattr(torch._C, "_nccl_version"):
-        return None
-    return ".".join(map(str, torch.cuda.nccl.version()))
+def _dotted(version: tuple[int | str, ...] | None) -> str | None:
+    return ".".join(map(str, version)) if version else None
 
 
 def _build() -> dict[str, Any]:

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import InputError, TrainingError
 from fastdp.messages import printable
 from fastdp.monitor import environment, records
-from fastdp.monitor.courier import Collector, Courier, Destination, Sender
-from fastdp.monitor.nvml import Gauge
+from fastdp.monitor.delivery import Collector, Destination, RecordChannel, Sender
+from fastdp.monitor.interval import Scalars
+from fastdp.monitor.nvml import GpuSampler
 from fastdp.monitor.recorder import Recorder
-from fastdp.monitor.tally import Scalars
+from fastdp.monitor.schema import PARTS
 from fastdp.monitor.tensorboard import TensorBoard
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.wrapper import FusedDataParallel
@@ -31,9 +31,9 @@ T = TypeVar("T")
 
 _END: Any = object()
 # How long rank 0 waits for the others' last records. After an error they may be waiting for it.
-_PATIENCE = 30
-_PATIENCE_AT_EXIT = 3
-_PATIENCE_AFTER_ERROR = 0.5
+_TIMEOUT = 30
+_TIMEOUT_AT_EXIT = 3
+_TIMEOUT_AFTER_ERROR = 0.5
 
 
 class Monitor:
@@ -77,10 +77,10 @@ class Monitor:
         ranks, device = coordinator.ranks, coordinator.backend.device
         run, opened = _start_run(ranks, folder, destinations, f"{interval=}, norms={bool(norms)}")
 
-        gauge = None
+        sampler = None
         if device.type == "cuda":
-            gauge = Gauge(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-        courier = _courier(ranks, run, folder, opened, gauge)
+            sampler = GpuSampler(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        channel = _channel(ranks, folder, opened, sampler)
         named = self._named_model(model)
         start = {
             "worker": f"{socket.gethostname()}:{os.getpid()}",
@@ -99,12 +99,12 @@ class Monitor:
             "config": records.plain(dict(config or {})),
         }
         head = {"run": run, "rank": ranks.rank}
-        self._recorder = recorder = Recorder(coordinator, named, head, courier.send, gauge)
+        self._recorder = recorder = Recorder(coordinator, named, head, channel.send, sampler)
         recorder.step, recorder.interval, recorder.wants_norms = first_step, interval, norms
         recorder.emit("start", first_step, start)
         self._scores: Scalars | None = None
-        self._courier, self._gauge = courier, gauge
-        courier.start()
+        self._channel, self._sampler = channel, sampler
+        channel.thread.start()
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in forks.
         self._at_exit = Finalize(None, self._close_at_exit, exitpriority=10)
 
@@ -130,15 +130,15 @@ class Monitor:
 
         Pass a GPU's tensors as they are: they are read later, and `.item()` would stall it.
         """
-        tally = self._open().tally.scalars if self._scores is None else self._scores
+        scalars_so_far = self._open().current.scalars if self._scores is None else self._scores
         for name, value in scalars.items():
-            tally.add(name, value)
+            scalars_so_far.add(name, value)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Counts the time inside as "test", "snapshot", or another part of the step."""
-        if name not in records.PARTS:
-            raise InputError(f"phase is {name!r}. Pass one of: {', '.join(records.PARTS)}.")
+        if name not in PARTS:
+            raise InputError(f"phase is {name!r}. Pass one of: {', '.join(PARTS)}.")
         recorder, outer = self._open(), self._scores
         if name == "test":
             self._scores = Scalars()
@@ -165,21 +165,21 @@ class Monitor:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self._at_exit.still_active():
             self._at_exit.cancel()
-            self._close(*(("failed", _PATIENCE_AFTER_ERROR) if error else ("finished", _PATIENCE)))
+            self._close(*(("failed", _TIMEOUT_AFTER_ERROR) if error else ("finished", _TIMEOUT)))
 
     def _close_at_exit(self) -> None:
         # Python keeps an uncaught exception there.
-        self._close("failed" if hasattr(sys, "last_value") else "finished", _PATIENCE_AT_EXIT)
+        self._close("failed" if hasattr(sys, "last_value") else "finished", _TIMEOUT_AT_EXIT)
 
-    def _close(self, status: str, patience: float) -> None:
+    def _close(self, status: str, timeout: float) -> None:
         recorder = self._recorder
         # A GPU that has failed raises here too, which must not hide the script's own error.
         with contextlib.suppress(RuntimeError):
-            recorder.close(patience)
+            recorder.close(timeout)
         recorder.emit("end", recorder.step, {"status": status})
-        self._courier.close(patience)
-        if self._gauge:
-            self._gauge.close()
+        self._channel.close(timeout)
+        if self._sampler:
+            self._sampler.close()
 
 
 def _check(run_dir: Any, interval: Any, destinations: Any, config: Any, first_step: Any) -> None:
@@ -206,7 +206,7 @@ def _start_run(
     ranks: Ranks, folder: Path | None, wanted: Sequence[Destination | str], options: str
 ) -> tuple[str, list[Destination]]:
     """Collective. Returns the run's id and rank 0's destinations, or raises on every rank."""
-    all_options = [text.decode() for text in ranks.all_gather_bytes(options.encode())]
+    all_options = ranks.all_gather_object(options)
     for rank, theirs in enumerate(all_options):
         if theirs != all_options[0]:
             raise InputError(
@@ -214,7 +214,7 @@ def _start_run(
                 "same on every rank."
             )
     opened: list[Destination] = []
-    answer = f"+{secrets.token_hex(8)}"
+    problem = None
     try:
         if ranks.rank == 0:
             opened = [destination for destination in wanted if callable(destination)]
@@ -222,24 +222,23 @@ def _start_run(
             opened.insert(0, records.JsonLines(folder / records.FILE_NAME))
             opened += [TensorBoard(folder)] if "tensorboard" in wanted else []
     except InputError as error:
-        answer = f"-{error}"
+        problem = str(error)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        answer = f"-Cannot write statistics to {printable(str(folder))}: {reason}. Change run_dir."
-    answer = ranks.all_gather_bytes(answer.encode())[0].decode()
-    if answer.startswith("-"):
-        raise InputError(answer[1:])
-    return answer[1:], opened
+        problem = f"Cannot write statistics to {printable(str(folder))}: {reason}. Change run_dir."
+    run, problem = ranks.all_gather_object((secrets.token_hex(8), problem))[0]
+    if problem:
+        raise InputError(problem)
+    return run, opened
 
 
-def _courier(
-    ranks: Ranks, run: str, folder: Path | None, opened: list[Destination], gauge: Gauge | None
-) -> Courier:
-    tick = gauge.sample if gauge else lambda: None
+def _channel(
+    ranks: Ranks, folder: Path | None, opened: list[Destination], sampler: GpuSampler | None
+) -> RecordChannel:
+    tick = sampler.sample if sampler else lambda: None
     if ranks.group is None or ranks.size == 1:
         return Collector(None, tick, 1, opened)
-    shared = dist.distributed_c10d._get_process_group_store(ranks.group)
-    store = dist.PrefixStore(f"fastdp/monitor/{run}", shared)
+    store = ranks.private_store()
     if ranks.rank == 0:
         return Collector(store, tick, ranks.size, opened)
     return Sender(store, tick, ranks.rank, folder)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fastdp import torch_compat
 from fastdp.parallel.gradients.sharded_grad import is_consumed
 
 # By kind, then by parameter.
@@ -37,5 +38,5 @@ class Norms:
 
 
 def _norms(named: dict[str, Tensor]) -> Tensor:
-    norms = [norm.float() for norm in torch._foreach_norm(list(named.values()))]
+    norms = [norm.float() for norm in torch_compat.foreach_norm(list(named.values()))]
     return torch.stack(norms).to("cpu", non_blocking=True)

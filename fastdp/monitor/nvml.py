@@ -31,7 +31,7 @@ def _session() -> Iterator[Any]:
         _optional(nvml.nvmlShutdown)
 
 
-def survey() -> dict[str, Any]:
+def query_gpus() -> dict[str, Any]:
     """The driver and the machine's GPUs. "error" says why, if a driver is there and fails."""
     found: dict[str, Any] = {"driver": None, "driver_cuda": None, "gpus": [], "error": None}
     try:
@@ -59,7 +59,7 @@ def _describe(nvml: Any, index: int, handle: Any) -> dict[str, Any]:
     }
 
 
-class Gauge:
+class GpuSampler:
     """One GPU's utilisation and power. It goes by UUID, since CUDA numbers GPUs differently."""
 
     def __init__(self, uuid: str) -> None:

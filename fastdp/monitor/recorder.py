@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 from fastdp.data.batches import count_samples
 from fastdp.monitor import environment, records
+from fastdp.monitor.interval import Interval, Scalars
 from fastdp.monitor.norms import Norms
-from fastdp.monitor.nvml import Gauge
+from fastdp.monitor.nvml import GpuSampler
 from fastdp.monitor.records import Record
-from fastdp.monitor.tally import Scalars, Tally
 from fastdp.monitor.timeline import GpuTimeline, Split, Timeline
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.tensors import tensors_in
@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 
 class Recorder:
-    """One step, as the parts that follow each other:
+    """Splits each step into these parts, in this order:
 
-        data | other | forward (with the loss) | backward | the round's end | other | update | other
+        data | other | forward and loss | backward | end of reduction | other | update | other
 
     An interval ends when the step after its last begins, so what a script logs, tests or saves
     after `optimizer.step()` belongs to that step. All ranks end theirs at the same steps.
@@ -38,12 +38,12 @@ class Recorder:
         model: torch.nn.Module,
         head: Record,
         send: Callable[[Record], None],
-        gauge: Gauge | None,
+        sampler: GpuSampler | None,
     ) -> None:
         self.step = 0
         self.interval: int | None = None
         self.wants_norms = False
-        self.tally = Tally(time.perf_counter())
+        self.current = Interval(time.perf_counter())
         self._loader: dict[str, Any] = {}
         # Inside a phase that the script has named, the model's calls are not training steps.
         self._in_phase = False
@@ -52,7 +52,7 @@ class Recorder:
         self._head = head
         self._numbers = itertools.count()
         self._send = send
-        self._gauge = gauge
+        self._sampler = sampler
         self._steps_seen = 0
         self._between_steps = True
         self._norms: Norms | None = None
@@ -61,9 +61,9 @@ class Recorder:
         self.timeline = Timeline(native) if on_cpu else GpuTimeline(self._device)  # type: ignore[arg-type]
         # On a CPU the engine's stopwatch takes out the waits, and Python's handling of gradients
         # is left. On a GPU the stream stands still, and GpuTimeline tells why.
-        self._round_part = "communication" if on_cpu else "waiting"
+        self._reduction_part = "communication" if on_cpu else "waiting"
         if coordinator.backend.ranks.size == 1:
-            self._round_part = "update" if coordinator.overlap == "update" else "backward"
+            self._reduction_part = "update" if coordinator.overlap == "update" else "backward"
 
         optimizers = [adopted.optimizer for adopted in coordinator.optimizers]
         self._optimizers = optimizers
@@ -94,10 +94,10 @@ class Recorder:
         if not self._between_steps:
             return
         self._between_steps = False
-        if self.tally.steps:
+        if self.current.steps:
             self.timeline.end_step()
             if self._ends_interval(0):
-                self._cut()
+                self._end_interval()
         if self.wants_norms and self._ends_interval(1):
             self._norms = Norms(self._model, keeps=self._head["rank"] == 0)
 
@@ -111,13 +111,13 @@ class Recorder:
         workers = getattr(loader, "num_workers", None)
         self._loader = {"prefetched": depth is not None, "workers": workers, "draws": draws}
         if depth is not None:
-            self.tally.depths.append(depth)
+            self.current.depths.append(depth)
         self.timeline.switch("data")
         try:
             batch = load()
         finally:
             self.timeline.switch("other")
-        self.tally.samples += count_samples(batch)
+        self.current.samples += count_samples(batch)
         return batch
 
     @contextlib.contextmanager
@@ -142,24 +142,24 @@ class Recorder:
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._on_gradient)
 
-    @torch._disable_dynamo
+    @torch_compat.never_compiled
     def _on_gradient(self, _: torch.Tensor) -> None:
         if self.timeline.part != "backward" and not self._in_phase:
             self.timeline.switch("backward")
-            _at_end_of_backward(self._before_round_ends)
+            torch_compat.at_end_of_backward(self._before_reduction)
 
-    def _before_round_ends(self) -> None:
-        self.timeline.switch(self._round_part)
+    def _before_reduction(self) -> None:
+        self.timeline.switch(self._reduction_part)
         # The engine's own callback is next in line, and this one goes behind it.
-        _at_end_of_backward(functools.partial(self.timeline.switch, "other"))
+        torch_compat.at_end_of_backward(functools.partial(self.timeline.switch, "other"))
 
-    @torch._disable_dynamo
+    @torch_compat.never_compiled
     def _before_update(self, *_: Any) -> None:
         self._begin_step()
         if not self._in_phase:
             self.timeline.switch("update")
 
-    @torch._disable_dynamo
+    @torch_compat.never_compiled
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not self._in_phase:
             self.timeline.switch("other")
@@ -167,52 +167,48 @@ class Recorder:
             return
         self.step += 1
         self._steps_seen += 1
-        self.tally.steps += 1
-        self.tally.lr = self._optimizers[0].param_groups[0].get("lr")
+        self.current.steps += 1
+        self.current.lr = self._optimizers[0].param_groups[0].get("lr")
         self._between_steps = True
         if self._norms:
-            self.tally.norms, self._norms = self._norms.after_update(), None
+            self.current.norms, self._norms = self._norms.after_update(), None
 
-    def _cut(self) -> None:
-        tally = self.tally
-        self.tally = Tally(time.perf_counter())
-        seconds = self.tally.began - tally.began
-        if tally.lr is not None and "lr" not in tally.scalars:
-            tally.scalars.add("lr", tally.lr)
+    def _end_interval(self) -> None:
+        ended = self.current
+        self.current = Interval(time.perf_counter())
+        seconds = self.current.began - ended.began
+        if ended.lr is not None and "lr" not in ended.scalars:
+            ended.scalars.add("lr", ended.lr)
         body: Record = {
-            "steps": tally.steps,
+            "steps": ended.steps,
             "seconds": seconds,
-            "samples_per_second": tally.samples / seconds if tally.samples else None,
-            "queue_depth": sum(tally.depths) / len(tally.depths) if tally.depths else None,
+            "samples_per_second": ended.samples / seconds if ended.samples else None,
+            "queue_depth": sum(ended.depths) / len(ended.depths) if ended.depths else None,
             "loader": self._loader,
             "memory_bytes": environment.resident_bytes(),
         }
-        if self._gauge:
+        if self._sampler:
             memory = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
-            body["gpu"] = self._gauge.take() | {"peak_memory_bytes": memory["peak"]}
-        means, step, when = tally.scalars.means(), self.step, time.time()
+            body["gpu"] = self._sampler.take() | {"peak_memory_bytes": memory["peak"]}
+        means, step, when = ended.scalars.means(), self.step, time.time()
 
         def deliver(split: Split) -> None:
             body.update(scalars=means(), split=split.parts, least_waiting=split.least_waiting)
-            if self._gauge:
+            if self._sampler:
                 body["gpu"]["launch_bound_seconds"] = split.launch_bound
-            if norms := tally.norms():
+            if norms := ended.norms():
                 body["norms"] = norms
             self.emit("interval", step, body, when)
 
         self.timeline.cut(deliver)
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         self._coordinator.observer = None
         if self._coordinator.averager:
             self._coordinator.averager.phase = contextlib.nullcontext
         for handle in self._handles:
             handle.remove()
-        if self._between_steps and self.tally.steps:
+        if self._between_steps and self.current.steps:
             self.timeline.end_step()
-        self._cut()
-        self.timeline.close(patience)
-
-
-def _at_end_of_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+        self._end_interval()
+        self.timeline.close(timeout)

@@ -9,21 +9,16 @@ from typing import Any
 
 from fastdp.errors import InputError
 from fastdp.messages import printable, warn
+from fastdp.monitor import schema
 
 VERSION = 1
 FILE_NAME = "stats.jsonl"
-
-# The parts of a step. "other" is whatever the script does outside the rest.
-PARTS = (
-    *("data", "forward", "backward", "waiting", "communication", "update"),
-    *("test", "snapshot", "other"),
-)
 
 Record = dict[str, Any]
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON, which has no NaN or infinity: `float()` reads their stand-ins."""
+    """`value` as strict JSON, where NaN and infinity become strings that `float()` reads."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
@@ -88,31 +83,15 @@ def _read_file(path: Path) -> Iterator[Record]:
             record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
-        if _matches(record, {"version": int}) and record["version"] > VERSION:
+        version = record.get("version") if isinstance(record, dict) else None
+        if type(version) is int and version > VERSION:
             raise InputError(
-                f"{shown} has records of version {record['version']}, and this fastdp reads up to "
+                f"{shown} has records of version {version}, and this fastdp reads up to "
                 f"version {VERSION}. Upgrade fastdp."
             )
-        if _matches(record, _HEAD) and _matches(record, _BODIES.get(record["kind"], {})):
+        if schema.is_valid(record):
             yield record
         elif line.endswith(b"\n") and line.strip():  # the last one may be on its way
             damaged += 1
     if damaged:
         warn(f"Skipped {damaged} damaged line{'s' * (damaged > 1)} in {shown}.")
-
-
-_NUMBER = (int, float)
-_HEAD = {"version": int, "kind": str, "run": str, "rank": int, "seq": int, "time": _NUMBER}
-_BODIES: dict[str, dict[str, Any]] = {
-    "start": {"step": int, "world_size": int, "device": str, "engine": dict}
-    | {"model": dict, "environment": dict, "config": dict},
-    "interval": {"step": int, "steps": int, "seconds": _NUMBER, "scalars": dict}
-    | {"split": dict.fromkeys(PARTS, _NUMBER), "least_waiting": _NUMBER},
-    "test": {"step": int, "scalars": dict},
-}
-
-
-def _matches(value: Any, shape: Any) -> bool:
-    if not isinstance(shape, dict):
-        return isinstance(value, shape)
-    return isinstance(value, dict) and all(_matches(value.get(k), v) for k, v in shape.items())

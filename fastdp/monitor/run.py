@@ -7,7 +7,8 @@ from pathlib import Path
 
 from fastdp import files
 from fastdp.errors import InputError
-from fastdp.monitor.records import PARTS, Record, read
+from fastdp.monitor.records import Record, read
+from fastdp.monitor.schema import PARTS
 
 _WARM_UP_STEPS = 10
 
@@ -106,8 +107,14 @@ def runs_in(records: Iterable[Record]) -> list[Run]:
 
 def read_runs(folder: Path) -> list[Run]:
     """The runs recorded in a folder, oldest first."""
-    if runs := runs_in(read(folder)):
+    found = read(folder)
+    if runs := runs_in(found):
         return runs
+    if found[-1]["run"] not in {record["run"] for record in found if record["kind"] == "start"}:
+        raise InputError(
+            f"The run in {files.shown(folder)} cannot be read, because its start record is missing "
+            "or damaged. Repair that line, or record the run again."
+        )
     raise InputError(
         f"The run in {files.shown(folder)} has not recorded a step. Try again once it has made one."
     )

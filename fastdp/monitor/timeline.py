@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fastdp import _C
-from fastdp.monitor.records import PARTS
+from fastdp import _C, clock
+from fastdp.monitor.schema import PARTS
 
 # These keep all their time, even what the engine spends inside them.
 _WHOLE = ("test", "snapshot")
@@ -20,7 +20,7 @@ class Split:
     """The seconds of one interval."""
 
     parts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
-    # What "waiting" stood at when each step ended.
+    # The running total of "waiting" at the end of each step.
     waited_by_step: list[float] = field(default_factory=lambda: [0.0])
     # The lowest decile of the steps' waits: that of a step in which this rank came last.
     least_waiting: float = 0.0
@@ -72,7 +72,7 @@ class Timeline:
         """Calls it when the work queued before the latest switch is done, without waiting."""
         action()
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         if self._engine:
             self._engine.run_stopwatch(False)
 
@@ -80,7 +80,7 @@ class Timeline:
 class GpuTimeline(Timeline):
     """Puts an event on the caller's stream at each switch, and reads it once it has passed.
 
-    So a part's time is what it cost the GPU: a slow loader counts only while the GPU runs dry.
+    So a part's time is what it cost the GPU: a slow loader counts only while the GPU is idle.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -92,9 +92,7 @@ class GpuTimeline(Timeline):
         self._last = self._record(torch.cuda.current_stream(device))
 
     def _record(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
-        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
-        event.record(stream)
-        return event
+        return clock.gpu_mark(stream, self._spare.pop() if self._spare else None)
 
     def switch(self, part: str) -> None:
         if not torch.cuda.is_current_stream_capturing():  # an event would join the graph
@@ -111,7 +109,8 @@ class GpuTimeline(Timeline):
         self._read_passed()
 
     def _take(self) -> Split:
-        # The stream shows only that it stood still. What it stands in every step is the exchange.
+        # Events show that the stream was idle, but not why. The idle time that every step has
+        # is taken as communication, and the rest as waiting for a slower rank.
         split = super()._take()
         exchange = split.least_waiting * (len(split.waited_by_step) - 1)
         exchange = min(exchange, split.parts["waiting"])
@@ -132,9 +131,9 @@ class GpuTimeline(Timeline):
             for action in actions:
                 action()
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         # Polled: a GPU that waits for a dead rank would never end a synchronize().
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while self._pending and time.monotonic() < deadline:
             time.sleep(0.001)
             self._read_passed()

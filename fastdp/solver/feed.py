@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from fastdp import torch_compat
 from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import InputError
 from fastdp.messages import warn
@@ -202,7 +202,7 @@ class Feed:
 
 def _fingerprint(batch: Any) -> int:
     value = 0
-    for leaf in pytree.tree_leaves(batch):
+    for leaf in torch_compat.tree_leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
             value = zlib.crc32(archive.raw_bytes(leaf.flatten()[:_FINGERPRINT_ELEMENTS]), value)
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:

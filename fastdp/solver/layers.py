@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
+
+from fastdp.tensors import tensors_in
+from fastdp.torch_compat import at_end_of_backward
 
 Event = Literal["before_forward", "after_forward", "before_backward", "after_backward"]
 
@@ -54,8 +56,9 @@ class Layers:
     def backward(self, loss: torch.Tensor) -> None:
         if self._listeners:
             # Queued first, so it runs before the engine's wait for the other ranks.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            loss.register_hook(lambda _: queue(lambda: self._end_backward(self._in_backward)))
+            loss.register_hook(
+                lambda _: at_end_of_backward(lambda: self._end_backward(self._in_backward))
+            )
         loss.backward()
 
     def _emit(self, event: Event, index: int) -> None:
@@ -87,5 +90,4 @@ class Layers:
 
 
 def _nodes(values: Any) -> set[Any]:
-    tensors = (leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor))
-    return {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
+    return {tensor.grad_fn for tensor in tensors_in(values) if tensor.grad_fn is not None}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdp import torch_compat
 from fastdp.errors import InputError
 from fastdp.messages import listed, quoted
 from fastdp.solver.checkpoint import weights
@@ -43,7 +44,7 @@ class Net:
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, got {type(self.model).__name__}.")
-        if not callable(self.loss) or isinstance(self.loss, nn.modules.loss._Loss):
+        if not callable(self.loss) or isinstance(self.loss, torch_compat.Loss):
             raise InputError(
                 "loss must be a function of the model and a batch, such as "
                 "lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])."

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from fastdp import torch_compat
 from fastdp.errors import InputError
 from fastdp.messages import listed, quoted
 from fastdp.solver.net import Net
@@ -24,7 +24,7 @@ class Objective(nn.Module):
 
     def forward(self, batch: Any) -> dict[str, torch.Tensor]:
         if self.device.type != "cpu":
-            batch = pytree.tree_map(self._to_device, batch)
+            batch = torch_compat.tree_map(self._to_device, batch)
         result = self._net.loss(self.model, batch)
         outputs = result if isinstance(result, Mapping) else {"loss": result}
         if "loss" not in outputs:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 from fastdp.errors import InputError
 from fastdp.parallel.optim import rules
 from fastdp.solver.checkpoint.snapshot import History
@@ -86,7 +86,7 @@ class SolverOptimizer(torch.optim.Optimizer):
         """Unlike clip_grad_norm_, adds nothing to the norm."""
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        torch._foreach_mul_(gradients, torch.where(norm > limit, limit / norm, 1.0))
+        torch_compat.foreach_mul_(gradients, torch.where(norm > limit, limit / norm, 1.0))
 
     def history(self) -> History:
         state = self.state_dict()["state"]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+
+from fastdp import torch_compat
 
 
 def seed(value: int) -> None:
@@ -30,7 +31,9 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 def has_moved(state: dict[str, Any], device: torch.device) -> bool:
     """Whether anything was drawn since `state` was captured."""
-    pairs = zip(pytree.tree_leaves(state), pytree.tree_leaves(capture(device)), strict=True)
+    pairs = zip(
+        torch_compat.tree_leaves(state), torch_compat.tree_leaves(capture(device)), strict=True
+    )
     return not all(old.equal(new) if torch.is_tensor(old) else old == new for old, new in pairs)
 
 

@@ -18,7 +18,7 @@ from tests.gpu_mocks import mock_nvml, needs_gpu
 def cuda_builds(monkeypatch):
     monkeypatch.setattr(_C, "cuda_build", lambda: "CUDA 13.0 for sm_80 sm_90 compute_100")
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(environment, "_nccl", lambda: "2.27.5")
+    monkeypatch.setattr("fastdp.torch_compat.nccl_version", lambda: (2, 27, 5))
     monkeypatch.setattr(environment, "_shared_memory", lambda: 8 << 30)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 

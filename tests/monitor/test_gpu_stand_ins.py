@@ -1,10 +1,10 @@
-"""The timing and the gauges of a GPU, against stand-ins."""
+"""The timing and the samplers of a GPU, against stand-ins."""
 
 import pytest
 import torch
 
 from fastdp.monitor import diagnosis, recorder, records
-from fastdp.monitor.nvml import Gauge
+from fastdp.monitor.nvml import GpuSampler
 from fastdp.monitor.run import runs_in
 from fastdp.monitor.timeline import GpuTimeline
 from tests.gpu_mocks import Cuda, mock_nvml
@@ -47,16 +47,16 @@ def test_events_are_reused_and_a_hung_gpu_does_not_hang_close(monkeypatch):
     assert not splits
 
 
-def test_gauge(monkeypatch):
+def test_sampler(monkeypatch):
     sessions = mock_nvml(monkeypatch)
-    whole, partial, unknown = gauges = [Gauge(f"GPU-{name}") for name in "abc"]
-    for gauge in (whole, whole, partial, unknown):
-        gauge.sample()
+    whole, partial, unknown = samplers = [GpuSampler(f"GPU-{name}") for name in "abc"]
+    for sampler in (whole, whole, partial, unknown):
+        sampler.sample()
     assert whole.take() == {"utilization": pytest.approx(0.4), "power_watts": 250}
     assert partial.take() == {"utilization": 0.9, "power_watts": None}
     assert whole.take() == unknown.take() == {"utilization": None, "power_watts": None}
-    for gauge in gauges:
-        gauge.close()
+    for sampler in samplers:
+        sampler.close()
     assert not sessions
 
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fastdp
 from fastdp import FastdpError, Monitor
-from fastdp.monitor import courier, monitor, records
+from fastdp.monitor import delivery, monitor, records
 from tests.gpu_mocks import needs_gpu
 from tests.monitor import loops
 from tests.ranks import run
@@ -132,7 +132,7 @@ def test_watching_changes_nothing(tmp_path):
 
 
 def _in_own_folders(rank, world_size, root, closes):
-    courier._MESSAGE_BYTES = 1000  # so that lines are cut in two
+    delivery._MESSAGE_BYTES = 1000  # so that lines are cut in two
     model, optimizer = loops.fused()
     watching = Monitor(model, root / str(rank), interval=1)
     for _ in range(30):
@@ -153,7 +153,7 @@ def test_every_record_reaches_rank_0_once_without_a_shared_folder(tmp_path, clos
 
 
 def _rank_0_gives_up(rank, world_size, folder):
-    monitor._PATIENCE = 0.1
+    monitor._TIMEOUT = 0.1
     model, optimizer = loops.fused()
     watching = Monitor(model, folder)
     loops.step(model, optimizer)

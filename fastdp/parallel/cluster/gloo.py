@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from fastdp import _C
 from fastdp.errors import UnavailableError
 from fastdp.parallel.cluster.lifetime import spare_in_forks
+from fastdp.parallel.cluster.private_group import private_gloo_group
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.tensors import TORCH_DTYPES, bytes_of
 
@@ -20,16 +20,10 @@ class GlooCommunicator:
     """See Communicator in csrc/core/collective_transport.h."""
 
     def __init__(self, ranks: Ranks) -> None:
-        # A group of our own keeps the script's collectives from pairing up with ours. It is built
-        # directly because new_group() needs even the ranks outside `ranks` to call it.
         if ranks.waiter is None:
             raise UnavailableError("the process group has no CPU back end; start it with 'gloo'")
         self._waiter = ranks.waiter
-        # Later than our own deadline, whose error names the rank.
-        timeout = timedelta(seconds=ranks.timeout + 60)
-        self._gloo: Any = dist.ProcessGroupGloo(
-            ranks.private_store(), ranks.rank, ranks.size, timeout
-        )
+        self._gloo: Any = private_gloo_group(ranks)
         spare_in_forks(self)
         self._rank, self._size = ranks.rank, ranks.size
         self._started: deque[tuple[dist.Work, Callable[[], object] | None]] = deque()

@@ -1,4 +1,9 @@
-"""Starts one process per rank on this machine."""
+"""Starts one process per rank on this machine, and ends them all when one fails.
+
+torch.multiprocessing starts them, but its `spawn` does not supervise as we promise. It reports the
+first rank to exit, which is often not the first to fail. It misses a killed rank for as long as
+that rank's loader workers live, and it leaves tracebacks behind in temporary files.
+"""
 
 import contextlib
 import multiprocessing
@@ -79,7 +84,7 @@ def _run_rank(
 
 
 def _first_failure(ranks: Sequence[tuple[BaseProcess, Connection]]) -> str | None:
-    """Waits until all have succeeded or one has failed. Later failures are only its echoes."""
+    """Waits until all have succeeded or one has failed. Later failures only follow from it."""
     while True:
         # Exit codes first: a rank reports before it exits. They are polled, because a killed rank's
         # workers keep its pipes open.
@@ -108,7 +113,7 @@ def _first_failure(ranks: Sequence[tuple[BaseProcess, Connection]]) -> str | Non
 
 
 def _end(processes: Sequence[BaseProcess]) -> None:
-    """They get a moment to end by themselves, as they do after Ctrl-C or a peer's failure."""
+    """First gives them a moment to end by themselves, as after Ctrl-C or a peer's failure."""
     for stop in (BaseProcess.terminate, BaseProcess.kill):
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(process.is_alive() for process in processes) and time.monotonic() < deadline:

@@ -12,7 +12,10 @@ def keep_forever(value: object) -> None:
 
 
 def spare_in_forks(value: object) -> None:
-    """For an owner of Gloo groups or stores: a forked child lacks the threads that they join."""
+    """Never destroys `value` in a forked child.
+
+    The destructors of Gloo groups and stores wait for threads that a forked child does not have.
+    """
     _spared.add(value)
 
 

@@ -1,4 +1,4 @@
-"""The process group, as used for setting up. Steps themselves go through the transport."""
+"""The collectives that fastdp uses to set up. Training steps go through the transport instead."""
 
 import copy
 import pickle
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 from fastdp.errors import InputError
 from fastdp.parallel.cluster.torchrun import rank_and_size, start_default_group
 from fastdp.parallel.cluster.waiting import Waiter, collective_error, log
@@ -19,9 +19,10 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """The given group; else the default one; else torchrun's, started here; else one rank.
+    """The ranks of a process group, with collectives that have a deadline.
 
-    Making one is collective.
+    Without a group it takes the default one, and starts that from torchrun's variables if needed.
+    Without those it stands for this process alone. Making one is collective.
     """
 
     purpose = "fastdp's set-up"  # for error messages
@@ -39,23 +40,22 @@ class Ranks:
         self._on_cpu = device.type == "cpu"
         self.rank = group.rank() if group else 0
         self.size = group.size() if group else 1
-        # Where tensors must be for this group to carry them.
-        self._wire = torch.device("cpu")
+        # The device that this group's back end takes tensors on.
+        self._comm_device = torch.device("cpu")
         if group and "cpu:" not in dist.get_backend_config(group):
-            self._wire = device if device.type == "cuda" else torch.device("cuda")
+            self._comm_device = device if device.type == "cuda" else torch.device("cuda")
         self.waiter: Waiter | None = None
-        if group and self.size > 1 and self._wire.type == "cpu":
+        if group and self.size > 1 and self._comm_device.type == "cpu":
             self.waiter = Waiter(self.private_store(), group, timeout)
 
     def private_store(self) -> dist.Store:
         """Collective: a part of the group's store that no other engine or restart has used."""
         assert self.group is not None
         name = self.all_gather(torch.tensor([secrets.randbits(63)], device="cpu"))[0].item()
-        store = dist.distributed_c10d._get_process_group_store(self.group)
-        return dist.PrefixStore(f"fastdp/{name}/", store)
+        return dist.PrefixStore(f"fastdp/{name}/", torch_compat.store_of(self.group))
 
     def alone(self) -> "Ranks":
-        """This rank as a world of its own."""
+        """A group of this rank only."""
         alone = copy.copy(self)
         alone.group, alone.rank, alone.size, alone.waiter = None, 0, 1, None
         return alone
@@ -71,7 +71,7 @@ class Ranks:
         """Every rank's tensor of this shape, on the CPU."""
         if self.size == 1:
             return [tensor.cpu()]
-        ours = tensor.to(self._wire)
+        ours = tensor.to(self._comm_device)
         parts = [torch.empty_like(ours) for _ in range(self.size)]
         self._wait(dist.all_gather(parts, ours, group=self.group, async_op=True))
         return [part.cpu() for part in parts]
@@ -88,9 +88,9 @@ class Ranks:
 
     def broadcast(self, tensor: Tensor) -> None:
         """From the group's rank 0."""
-        carried = tensor.to(self._wire)
-        self._wait(dist.broadcast(carried, group=self.group, group_src=0, async_op=True))
-        tensor.copy_(carried)
+        copied = tensor.to(self._comm_device)
+        self._wait(dist.broadcast(copied, group=self.group, group_src=0, async_op=True))
+        tensor.copy_(copied)
 
     def _wait(self, work: dist.Work | None) -> None:
         assert work is not None

@@ -1,4 +1,4 @@
-"""Waits for other ranks that end, and that name the rank at fault."""
+"""Waiting for other ranks with a deadline, and with errors that name the rank at fault."""
 
 import logging
 import time
@@ -10,18 +10,18 @@ import torch.distributed as dist
 from fastdp import _C
 from fastdp.errors import DeadlineError, TrainingError
 from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
-from fastdp.parallel.cluster.roll_call import Roll, RollCall
+from fastdp.parallel.cluster.status import Report, StatusChannel
 
 log = logging.getLogger("fastdp")
 
 _SLICE = timedelta(seconds=0.05)  # between which Python can handle Ctrl-C
-_FIRST_CALL_SECONDS = 1.0
+_FIRST_REQUEST_SECONDS = 1.0
 _LOG_SECONDS = 30
 _HOST = "rank 0, whose store does not answer,"
 
 
 def collective_error(what: str, error: RuntimeError) -> DeadlineError | TrainingError:
-    """Our error for one of torch.distributed's, where no roll can be called."""
+    """Our error for one of torch.distributed's, where the other ranks cannot be asked."""
     if _is_timeout(error):
         return DeadlineError(
             f"{what} timed out waiting for another rank. Every rank must make the same calls. If "
@@ -38,45 +38,47 @@ def _is_timeout(error: RuntimeError) -> bool:
 
 
 class Waiter:
+    """Watches one engine's waits. During a long one, it asks what the other ranks are doing."""
+
     def __init__(self, store: dist.Store, group: dist.ProcessGroup, timeout: float) -> None:
         self._rank, self._size = group.rank(), group.size()
         self._timeout = timeout
-        self._calls = RollCall(store, group)
+        self._channel = StatusChannel(store, group)
         self._waited = 0.0
-        self._next_call = _FIRST_CALL_SECONDS
-        weakref.finalize(self, self._calls.stop)
+        self._next_request = _FIRST_REQUEST_SECONDS
+        weakref.finalize(self, self._channel.stop)
         spare_in_forks(self)
 
     def announce_failure(self, reason: str) -> None:
-        self._calls.announce_failure(reason)
+        self._channel.announce_failure(reason)
 
     def note_started(self) -> None:
         """Counts a collective on fastdp's own Gloo group."""
-        self._calls.started += 1
+        self._channel.started += 1
 
     def on_wait(self, waited: float, in_shared_memory: bool = True) -> None:
         """Call often during a wait. Raises if it can never end."""
-        now = RollCall.last_waited = time.monotonic()
+        now = StatusChannel.last_waited = time.monotonic()
         if waited < self._waited:  # a new wait
-            self._next_call = _FIRST_CALL_SECONDS
+            self._next_request = _FIRST_REQUEST_SECONDS
         self._waited = waited
-        if waited >= self._next_call:
-            self._next_call = 2 * waited
-            self._calls.ask()
-        if self._calls.roll.called_at > now - waited:
-            self._refuse_deadlock(self._calls.roll, in_shared_memory)
+        if waited >= self._next_request:
+            self._next_request = 2 * waited
+            self._channel.request()
+        if self._channel.report.requested_at > now - waited:
+            self._raise_if_deadlocked(self._channel.report, in_shared_memory)
 
-    def _refuse_deadlock(self, roll: Roll, in_shared_memory: bool) -> None:
+    def _raise_if_deadlocked(self, report: Report, in_shared_memory: bool) -> None:
         """A rank that is in a collective which this one has yet to start is waiting for us.
 
-        That is a deadlock if we need something from it. In shared memory it would be waiting beside
-        us otherwise. Over a network it may have done its part, with the data still on its way.
+        That is a deadlock if we also need something from it. In shared memory we always do. Over a
+        network it may already have sent its part, with the data still on its way.
         """
-        if (ours := roll.answers.get(self._rank)) is None:
+        if (ours := report.statuses.get(self._rank)) is None:
             return
-        for rank, theirs in roll.answers.items():
-            owes = in_shared_memory or theirs.started < ours.started
-            if owes and theirs.inside and theirs.collectives > ours.collectives:
+        for rank, theirs in report.statuses.items():
+            is_needed = in_shared_memory or theirs.started < ours.started
+            if is_needed and theirs.inside and theirs.collectives > ours.collectives:
                 raise TrainingError(
                     f"rank {rank} is in torch.distributed.{theirs.inside}() while rank "
                     f"{self._rank} is still training, so each waits for the other. Most likely "
@@ -115,25 +117,25 @@ class Waiter:
             raise self._gave_up() if _is_timeout(error) else self._lost(error) from error
 
     def _require_no_failure(self) -> None:
-        if failure := self._calls.failure:
+        if failure := self._channel.failure:
             raise TrainingError(_C.rank_is_gone(failure[0], self._rank, failure[1]))
 
     def _late_ranks(self) -> str:
-        roll = self._calls.ask_and_wait()
-        if roll is None:
+        report = self._channel.request_and_wait()
+        if report is None:
             return f"{_HOST} to reach the same call"
-        answers = [roll.answers.get(rank) for rank in range(self._size)]
-        late = [f"rank {r}" for r, answer in enumerate(answers) if not (answer and answer.waiting)]
+        statuses = [report.statuses.get(rank) for rank in range(self._size)]
+        late = [f"rank {r}" for r, s in enumerate(statuses) if not (s and s.waiting)]
         return f"{' and '.join(late)} to reach the same call" if late else "the network"
 
     def _gave_up(self) -> DeadlineError:
         return DeadlineError(_C.gave_up(self._rank, self._timeout, self._late_ranks()))
 
     def _lost(self, error: RuntimeError) -> Exception:
-        roll = self._calls.ask_and_wait()
+        report = self._channel.request_and_wait()
         self._require_no_failure()
         # Without a launcher the store lives in rank 0, and goes with it.
-        silent = [r for r in range(self._size) if r not in roll.answers] if roll else [0]
+        silent = [r for r in range(self._size) if r not in report.statuses] if report else [0]
         if self._size == 2:
             silent = [1 - self._rank]
         if silent:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdp import files
 from fastdp.errors import InputError
 from fastdp.messages import quoted
 from fastdp.solver.checkpoint.caffe_files import Layer
+from fastdp.torch_compat import BatchNorm
 
 
 class Match(NamedTuple):
@@ -41,7 +41,7 @@ def match(model: nn.Module, layers: list[Layer], path: Path) -> Match:
         parameters = [key for key in own if isinstance(state[key], nn.Parameter)]
         blobs, targets = layer.blobs, own if len(own) == len(layer.blobs) else parameters
         # Caffe splits batch norm in two: statistics with a divisor, then a Scale layer.
-        is_norm = isinstance(modules.get(layer.name), _BatchNorm) and _is_batch_norm(layer)
+        is_norm = isinstance(modules.get(layer.name), BatchNorm) and _is_batch_norm(layer)
         if is_norm:
             divisor = blobs[2].item()
             blobs = [blob / divisor if divisor else torch.zeros_like(blob) for blob in blobs[:2]]
@@ -73,7 +73,7 @@ def layers_of(model: nn.Module) -> list[Layer]:
     layers = []
     for name, keys in module_keys(state).items():
         module = modules.get(name)
-        if isinstance(module, _BatchNorm) and module.running_mean is not None:
+        if isinstance(module, BatchNorm) and module.running_mean is not None:
             statistics = [module.running_mean, module.running_var, torch.ones(1)]
             layers.append(Layer(name, "BatchNorm", [t for t in statistics if t is not None]))
             if module.affine:

@@ -1,4 +1,4 @@
-"""What the script hands over during one interval, kept without waiting for a GPU."""
+"""What the script logs during one interval, summed without waiting for a GPU."""
 
 import numbers
 from collections import defaultdict
@@ -37,7 +37,7 @@ class Scalars:
         self._counts[name] += 1
 
     def means(self) -> Callable[[], dict[str, float]]:
-        """What it returns may be called once the device has done the work queued so far."""
+        """Returns a function to call once the device has done the work queued so far."""
         sums = {
             name: total.to("cpu", non_blocking=True) if torch.is_tensor(total) else total
             for name, total in self._sums.items()
@@ -45,7 +45,9 @@ class Scalars:
         return lambda: {name: float(total) / self._counts[name] for name, total in sums.items()}
 
 
-class Tally:
+class Interval:
+    """What has been counted since the latest record."""
+
     def __init__(self, began: float) -> None:
         self.began = began
         self.steps = 0
