@@ -95,8 +95,10 @@ class CollectiveTransport final : public Transport {
 std::shared_ptr<Transport> make_collective_transport(std::shared_ptr<Device> device,
                                                      const Plan& plan, int rank,
                                                      std::shared_ptr<Communicator> communicator) {
-  return std::make_shared<CollectiveTransport>(std::move(device), plan, rank,
-                                               std::move(communicator));
+  const auto transport =
+      std::make_shared<CollectiveTransport>(std::move(device), plan, rank, communicator);
+  communicator->warm_up(plan, *transport->averages());
+  return transport;
 }
 
 }  // namespace fastdp

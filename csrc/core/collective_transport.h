@@ -14,6 +14,8 @@ namespace fastdp {
 class Communicator {
  public:
   virtual ~Communicator() = default;
+  // Collective: readies the library for the plan's buckets. `gradients` is their arena, all zeros.
+  virtual void warm_up(const Plan&, const Buffer& /*gradients*/) {}
   // Sums. The other ranks' parts are left undefined.
   virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
   virtual void all_reduce(const Buffer& data, DType dtype) = 0;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/memory.h"
+#include "core/host_memory.h"
 
 namespace fastdp::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include <thread>
 #include <utility>
 
-#include "cpu/memory.h"
+#include "core/host_memory.h"
 
 namespace fastdp::cpu {
 

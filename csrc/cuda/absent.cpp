@@ -21,6 +21,10 @@ std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device>, co
   refuse();
 }
 
+Seconds stalled_for(const std::shared_ptr<Device>&) { refuse(); }
+
+void rank_has_left(const std::shared_ptr<Device>&, const std::string&) { refuse(); }
+
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device>, const Plan&, const Group&) {
   refuse();
 }

@@ -19,6 +19,11 @@ std::shared_ptr<Device> make_device(int gpu, const Group& group);
 std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> device,
                                                      const Group& group);
 
+// NCCL may never notice that a rank has gone, and cannot say which. These let another thread find
+// out and tell `device`: see the Watchdog's methods of the same names.
+Seconds stalled_for(const std::shared_ptr<Device>& device);
+void rank_has_left(const std::shared_ptr<Device>& device, const std::string& reason);
+
 // Collective. Throws UnavailableError on every rank unless all can reach each other's memory.
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
                                                const Group& group);

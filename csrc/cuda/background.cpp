@@ -17,7 +17,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr Seconds kInterval{0.01};
-constexpr Seconds kExitPatience{5};
+constexpr Seconds kExitWait{5};
 
 std::atomic<pid_t> owner{0};
 // Sequentially consistent: a step either sees `exiting`, or is seen in `running`.
@@ -27,7 +27,7 @@ std::atomic<int> running{0};
 // No step may be inside CUDA or NCCL while their own exit handlers take them apart.
 void stop_steps() {
   exiting = true;
-  if (!is_forked()) poll_for(kExitPatience, [] { return running == 0; });
+  if (!is_forked()) poll_for(kExitWait, [] { return running == 0; });
 }
 
 // False if it is too late to run anything.
@@ -62,7 +62,7 @@ void prepare_background() {
 
 bool is_forked() noexcept { return owner != getpid(); }
 
-void in_background(int gpu, Seconds patience, std::function<bool()> step) noexcept {
+void in_background(int gpu, Seconds max_wait, std::function<bool()> step) noexcept {
   if (is_forked() || exiting) return;
   const auto finished = std::make_shared<std::atomic<bool>>(false);
   try {
@@ -74,7 +74,7 @@ void in_background(int gpu, Seconds patience, std::function<bool()> step) noexce
   } catch (const std::system_error&) {
     return;  // out of threads: a leak does less harm than ending the process
   }
-  poll_for(patience, [&] { return finished->load(); });
+  poll_for(max_wait, [&] { return finished->load(); });
 }
 
 bool poll_for(Seconds limit, const std::function<bool()>& done) {

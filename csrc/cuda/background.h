@@ -18,8 +18,8 @@ void prepare_background();
 bool is_forked() noexcept;
 
 // Calls `step` on a new thread, with `gpu` current, every few milliseconds until it returns true or
-// the process exits. Waits for that at most `patience`. `step` must not throw or hold a Group.
-void in_background(int gpu, Seconds patience, std::function<bool()> step) noexcept;
+// the process exits. Waits for that at most `max_wait`. `step` must not throw or hold a Group.
+void in_background(int gpu, Seconds max_wait, std::function<bool()> step) noexcept;
 
 // Calls `done` until it returns true or `limit` has passed, and returns its last answer.
 bool poll_for(Seconds limit, const std::function<bool()>& done);

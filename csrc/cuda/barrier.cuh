@@ -21,80 +21,80 @@ __device__ auto across_device(T& word) {
 }
 
 // Relaxed: the word guards no data, and later kernels see it by stream order.
-__device__ inline bool is_halted(const Alarm& alarm) {
-  return across_device(*alarm.halted).load(::cuda::memory_order_relaxed) != 0;
+__device__ inline bool is_halted(const StopFlags& flags) {
+  return across_device(*flags.halted).load(::cuda::memory_order_relaxed) != 0;
 }
 
 // Returns whether this thread was the first to halt the device.
-__device__ inline bool halt(const Alarm& alarm) {
-  return across_device(*alarm.halted).exchange(1, ::cuda::memory_order_relaxed) == 0;
+__device__ inline bool halt(const StopFlags& flags) {
+  return across_device(*flags.halted).exchange(1, ::cuda::memory_order_relaxed) == 0;
 }
 
-__device__ inline void halt_if_stopped(const Alarm& alarm) {
-  if (across_system(alarm.status->stop).load(::cuda::memory_order_relaxed)) halt(alarm);
+__device__ inline void halt_if_stopped(const StopFlags& flags) {
+  if (across_system(flags.status->stop).load(::cuda::memory_order_relaxed)) halt(flags);
 }
 
 // Only the first failure is reported: whatever follows it may be its effect.
-__device__ inline void fail(const Alarm& alarm, Verdict verdict, uint64_t explanation,
+__device__ inline void fail(const StopFlags& flags, Fault fault, uint64_t explanation,
                             const Difference& difference) {
-  if (!halt(alarm)) return;
-  alarm.status->explanation = explanation;
-  alarm.status->difference = difference;
-  // Release: a host that sees the verdict sees its two fields.
-  across_system(alarm.status->verdict)
-      .store(static_cast<uint32_t>(verdict), ::cuda::memory_order_release);
+  if (!halt(flags)) return;
+  flags.status->explanation = explanation;
+  flags.status->difference = difference;
+  // Release: a host that sees the fault sees its two fields.
+  across_system(flags.status->fault)
+      .store(static_cast<uint32_t>(fault), ::cuda::memory_order_release);
 }
 
-__device__ inline auto counter_at(const Barrier& barrier, int keeper, Counter counter, int rank) {
-  return across_system(barrier.counters[keeper][static_cast<int>(counter) * barrier.ranks + rank]);
+__device__ inline auto counter_at(const Barrier& barrier, int holder, Counter counter, int rank) {
+  return across_system(barrier.counters[holder][static_cast<int>(counter) * barrier.ranks + rank]);
 }
 
 // For a whole block. A halted rank never signals: it may have skipped the work that this announces.
-__device__ inline void signal(const Alarm& alarm, const Barrier& barrier, Counter counter) {
-  if (is_halted(alarm)) return;
-  for (int keeper = threadIdx.x; keeper < barrier.ranks; keeper += blockDim.x) {
+__device__ inline void signal(const StopFlags& flags, const Barrier& barrier, Counter counter) {
+  if (is_halted(flags)) return;
+  for (int holder = threadIdx.x; holder < barrier.ranks; holder += blockDim.x) {
     // Release: whoever sees the value sees the stores of our earlier kernels, and is free to
     // overwrite what they read.
-    counter_at(barrier, keeper, counter, barrier.rank)
+    counter_at(barrier, holder, counter, barrier.rank)
         .store(barrier.value, ::cuda::memory_order_release);
   }
 }
 
 // For one thread. Returns false, with the device halted, if `rank` does not get there.
-__device__ inline bool await_rank(const Alarm& alarm, const Barrier& barrier, Counter counter,
+__device__ inline bool await_rank(const StopFlags& flags, const Barrier& barrier, Counter counter,
                                   int rank) {
   namespace chrono = ::cuda::std::chrono;
   constexpr unsigned kSpinsPerCheck = 64;  // a check reads host memory
   const auto count = counter_at(barrier, barrier.rank, counter, rank);
   const auto start = chrono::system_clock::now();
-  Verdict verdict = Verdict::kNone;
-  // Acquire pairs with signal's release. The counter is read again after a verdict is reached,
+  Fault fault = Fault::kNone;
+  // Acquire pairs with signal's release. The counter is read again after a fault is reached,
   // because a rank may signal and then leave, which is no fault.
   for (unsigned spins = 1; count.load(::cuda::memory_order_acquire) < barrier.value; ++spins) {
-    if (verdict != Verdict::kNone) {
-      fail(alarm, verdict, barrier.explanation,
-           {static_cast<int64_t>(counter), rank, 0, static_cast<uint64_t>(verdict)});
+    if (fault != Fault::kNone) {
+      fail(flags, fault, barrier.explanation,
+           {static_cast<int64_t>(counter), rank, 0, static_cast<uint64_t>(fault)});
       return false;
     }
     __nanosleep(100);
     if (spins % kSpinsPerCheck != 0) continue;
-    halt_if_stopped(alarm);
-    if (is_halted(alarm)) return false;
+    halt_if_stopped(flags);
+    if (is_halted(flags)) return false;
     // Acquire: that last look at the counter must come after this one.
     if (across_system(barrier.gone[rank]).load(::cuda::memory_order_acquire)) {
-      verdict = Verdict::kGone;
+      fault = Fault::kGone;
     } else if (chrono::system_clock::now() - start > chrono::nanoseconds(barrier.timeout_ns)) {
-      verdict = Verdict::kLate;
+      fault = Fault::kLate;
     }
   }
   return true;
 }
 
 // For a whole block, whose threads all get the same answer: whether every rank has got there.
-__device__ inline bool await(const Alarm& alarm, const Barrier& barrier, Counter counter) {
-  bool arrived = !is_halted(alarm);
+__device__ inline bool await(const StopFlags& flags, const Barrier& barrier, Counter counter) {
+  bool arrived = !is_halted(flags);
   for (int rank = threadIdx.x; arrived && rank < barrier.ranks; rank += blockDim.x) {
-    arrived = await_rank(alarm, barrier, counter, rank);
+    arrived = await_rank(flags, barrier, counter, rank);
   }
   // Passes on what each waiting thread acquired to the rest of the block.
   return __syncthreads_and(arrived);

@@ -24,8 +24,8 @@ cudaStream_t uncaptured(Stream handle) {
   if (capture == cudaStreamCaptureStatusNone) return stream;
   throw InputError(
       "fastdp cannot run inside a CUDA graph capture: a replay would repeat one step's learning "
-      "rate and counters. Capture the model alone with torch.cuda.make_graphed_callables(), and "
-      "call backward() and optimizer.step() outside the capture.");
+      "rate and counters. Capture the model alone, with torch.cuda.make_graphed_callables() before "
+      "fuse(), and call backward() and optimizer.step() outside the capture.");
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ bool CudaDevice::intact() {
   try {
     finish();
   } catch (const TrainingError&) {
-    return watchdog_->spared_the_queue();
+    return watchdog_->failed_after_all_work();
   } catch (const DeadlineError&) {
     return false;
   }
@@ -156,6 +156,14 @@ void CudaDevice::abandon(const std::string& reason) noexcept {
 
 std::shared_ptr<Device> make_device(int gpu, const Group& group) {
   return std::make_shared<CudaDevice>(gpu, group);
+}
+
+Seconds stalled_for(const std::shared_ptr<Device>& device) {
+  return CudaDevice::from(device)->watchdog()->stalled_for();
+}
+
+void rank_has_left(const std::shared_ptr<Device>& device, const std::string& reason) {
+  CudaDevice::from(device)->watchdog()->rank_has_left(reason);
 }
 
 }  // namespace fastdp::cuda

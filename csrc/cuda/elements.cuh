@@ -79,13 +79,22 @@ __device__ inline float factor_of(const Sources& from) {
 // The sources' sum in rank order, times `factor`.
 template <class T, int N>
 __device__ void load_value(const Sources& from, float factor, int64_t index, float (&value)[N]) {
-  Run<T, N> run{};
-  if (from.count > 0) run.load(from.first, index);
-  for (int lane = 0; lane < N; ++lane) value[lane] = run.get(lane);
+  // An addition waits for its load, so several loads are issued before the first addition.
+  constexpr int kLoadsInFlight = 4;
+  // Adding to -0 changes no value, not even another -0.
+  for (int lane = 0; lane < N; ++lane) value[lane] = from.count > 0 ? -0.0f : 0.0f;
 #pragma unroll 1
-  for (int s = 1; s < from.count; ++s) {
-    run.load(from.first + s * from.stride, index);
-    for (int lane = 0; lane < N; ++lane) value[lane] += run.get(lane);
+  for (int first = 0; first < from.count; first += kLoadsInFlight) {
+    Run<T, N> runs[kLoadsInFlight]{};
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      if (first + k < from.count) runs[k].load(from.first + (first + k) * from.stride, index);
+    }
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      if (first + k >= from.count) break;
+      for (int lane = 0; lane < N; ++lane) value[lane] += runs[k].get(lane);
+    }
   }
   for (int lane = 0; lane < N; ++lane) value[lane] *= factor;
 }
@@ -93,14 +102,15 @@ __device__ void load_value(const Sources& from, float factor, int64_t index, flo
 // Calls body(index, lanes) for this thread's share of `count` elements. `lanes` is a constant: N if
 // the arrays are aligned, and 1 for the tail or if they are not.
 template <int N, class Body>
-__device__ void for_each_run(const Share& share, int64_t count, bool is_aligned, Body body) {
+__device__ void for_each_run(const ThreadPosition& position, int64_t count, bool is_aligned,
+                             Body body) {
   const int64_t whole = is_aligned ? count / N * N : 0;
 #pragma unroll 1
-  for (int64_t i = share.thread * N; i < whole; i += share.threads * N) {
+  for (int64_t i = position.thread * N; i < whole; i += position.threads * N) {
     body(i, std::integral_constant<int, N>{});
   }
 #pragma unroll 1
-  for (int64_t i = whole + share.thread; i < count; i += share.threads) {
+  for (int64_t i = whole + position.thread; i < count; i += position.threads) {
     body(i, std::integral_constant<int, 1>{});
   }
 }

@@ -14,31 +14,31 @@ namespace {
 // in itself: only a kernel knows whether it is still waiting for that rank.
 class PeerLink final : public Link {
  public:
-  PeerLink(std::shared_ptr<Neighbours> neighbours, Buffer gone)
-      : neighbours_(std::move(neighbours)), gone_(std::move(gone)) {}
+  PeerLink(std::shared_ptr<LocalRanks> local_ranks, Buffer gone)
+      : local_ranks_(std::move(local_ranks)), gone_(std::move(gone)) {}
 
   std::string poll() override {
     for (int rank = 0; rank < gone_.bytes / int64_t{sizeof(uint32_t)}; ++rank) {
       // Release: a kernel that sees this sees whatever that rank signalled before it left.
-      if (neighbours_->has_left(rank)) __atomic_store_n(gone() + rank, 1, __ATOMIC_RELEASE);
+      if (local_ranks_->has_left(rank)) __atomic_store_n(gone() + rank, 1, __ATOMIC_RELEASE);
     }
     return "";
   }
 
-  void sever(const std::string& reason) noexcept override { neighbours_->leave(reason); }
+  void abort(const std::string& reason) noexcept override { local_ranks_->leave(reason); }
 
   uint32_t* gone() const { return gone_.as<uint32_t>(); }
 
  private:
-  std::shared_ptr<Neighbours> neighbours_;
+  std::shared_ptr<LocalRanks> local_ranks_;
   Buffer gone_;
 };
 
 // It may outlive the group, whose callbacks it must not hold.
-Explain explain_barrier(std::shared_ptr<Neighbours> neighbours, int rank, Seconds timeout) {
+Explain explain_barrier(std::shared_ptr<LocalRanks> local_ranks, int rank, Seconds timeout) {
   return std::make_shared<Explain::element_type>([=](const Difference& awaited) {
-    if (awaited.value == static_cast<uint64_t>(Verdict::kGone)) {
-      return neighbours->farewell(awaited.rank);
+    if (awaited.value == static_cast<uint64_t>(Fault::kGone)) {
+      return local_ranks->explain_departure(awaited.rank);
     }
     const char* action = awaited_action(static_cast<Counter>(awaited.word));
     return gave_up(rank, timeout, text("rank ", awaited.rank, " ", action));
@@ -48,16 +48,16 @@ Explain explain_barrier(std::shared_ptr<Neighbours> neighbours, int rank, Second
 class GpuPeerTransport final : public PeerTransport {
  public:
   GpuPeerTransport(std::shared_ptr<CudaDevice> device, const Plan& plan, const Group& group,
-                   std::shared_ptr<Neighbours> neighbours, std::vector<Buffer> counters,
+                   std::shared_ptr<LocalRanks> local_ranks, std::vector<Buffer> counters,
                    PeerArenas arenas)
       : PeerTransport(device, plan, group.rank, std::move(arenas)),
         gpu_(std::move(device)),
         counters_(std::move(counters)),
         addresses_(gpu_->allocate(group.size * sizeof(uint64_t*))),
         blocks_finished_(gpu_->allocate(sizeof(uint32_t))),
-        explain_(explain_barrier(neighbours, group.rank, group.timeout)),
+        explain_(explain_barrier(local_ranks, group.rank, group.timeout)),
         link_(std::make_shared<PeerLink>(
-            neighbours, gpu_->stream()->allocate_mapped(group.size * sizeof(uint32_t)))) {
+            local_ranks, gpu_->stream()->allocate_mapped(group.size * sizeof(uint32_t)))) {
     std::vector<uint64_t*> addresses;
     for (const Buffer& buffer : counters_) addresses.push_back(buffer.as<uint64_t>());
     gpu_->upload(addresses_.at(0), addresses.data(), addresses_.bytes);
@@ -72,11 +72,12 @@ class GpuPeerTransport final : public PeerTransport {
     gpu_->watchdog()->watch(link_);
   }
 
-  // Our queued kernels may have yet to signal, and still need the watchdog's news.
+  // Our queued kernels may have yet to signal, and still need the watchdog to tell them who has
+  // left.
   ~GpuPeerTransport() override {
     gpu_->stream()->when_idle([link = link_, watchdog = gpu_->watchdog()] {
       if (watchdog->has_failed()) watchdog->fail(nullptr);  // so that the others hear the reason
-      link->sever("");
+      link->abort("");
     });
   }
 
@@ -104,18 +105,13 @@ class GpuPeerTransport final : public PeerTransport {
     std::vector<const UpdateBatch*> ours;
     std::copy_if(batches.begin(), batches.end(), std::back_inserter(ours),
                  [](const UpdateBatch* batch) { return !batch->tasks.empty(); });
-    if (ours.empty()) {
-      signal(Counter::kOpen, value);
-      signal(Counter::kDone, value);
-      return await(Counter::kDone, value);
-    }
     const OnGpu on(gpu_->gpu());
-    // Blocks that spin must leave whole multiprocessors free for backward, and for any NCCL kernel
-    // that another rank needs before it can open.
-    const int max_blocks = std::max(gpu_->multiprocessors() / 2, 1);
+    // One block does the waiting. Blocks that spun all over the GPU would keep out backward, and
+    // any NCCL kernel that another rank needs before it can get here.
+    launch_barrier(gpu_->queue(), at(value), Counter::kOpen);
+    if (ours.empty()) launch_barrier(gpu_->queue(), at(value), Counter::kDone);
     for (const UpdateBatch* batch : ours) {
-      const Replication replication{replicas, at(value), batch == ours.front(),
-                                    batch == ours.back(), max_blocks};
+      const Replication replication{replicas, at(value), batch == ours.back(), max_blocks_};
       launch_update(gpu_->queue(), *batch, &replication);
     }
   }
@@ -126,27 +122,29 @@ class GpuPeerTransport final : public PeerTransport {
   Explain explain_;
   std::shared_ptr<PeerLink> link_;
   Barrier barrier_;
+  int max_blocks_ =
+      number_from_environment("FASTDP_PEER_BLOCKS", 1, kResidentBlocks * gpu_->multiprocessors());
 };
 
 }  // namespace
 
 std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> device,
                                                    const Plan& plan, const Group& group,
-                                                   std::shared_ptr<Neighbours> neighbours,
+                                                   std::shared_ptr<LocalRanks> local_ranks,
                                                    const ShareMemory& share) {
   const OnGpu on(device->gpu());
   std::vector<Buffer> counters = share(kCounters * group.size * sizeof(uint64_t));
   test_access(*device, group, counters);
-  return std::make_shared<GpuPeerTransport>(device, plan, group, std::move(neighbours),
+  return std::make_shared<GpuPeerTransport>(device, plan, group, std::move(local_ranks),
                                             std::move(counters), PeerArenas::make(plan, share));
 }
 
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
                                                const Group& group) {
   const std::shared_ptr<CudaDevice> gpu = CudaDevice::from(device);
-  const auto neighbours = std::make_shared<Neighbours>(group);
-  return make_gpu_peer_transport(gpu, plan, group, neighbours, [&](int64_t bytes) {
-    return share_by_ipc(*gpu, group, neighbours, bytes);
+  const auto local_ranks = std::make_shared<LocalRanks>(group);
+  return make_gpu_peer_transport(gpu, plan, group, local_ranks, [&](int64_t bytes) {
+    return share_by_ipc(*gpu, group, local_ranks, bytes);
   });
 }
 

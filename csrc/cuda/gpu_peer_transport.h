@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "cuda/cuda_device.h"
-#include "cuda/neighbours.h"
+#include "cuda/local_ranks.h"
 
 namespace fastdp::cuda {
 
@@ -16,7 +16,7 @@ using ShareMemory = std::function<std::vector<Buffer>(int64_t bytes)>;
 // cannot use IPC, and pass plain pointers.
 std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> device,
                                                    const Plan& plan, const Group& group,
-                                                   std::shared_ptr<Neighbours> neighbours,
+                                                   std::shared_ptr<LocalRanks> local_ranks,
                                                    const ShareMemory& share);
 
 }  // namespace fastdp::cuda

@@ -14,21 +14,24 @@ namespace fastdp::cuda {
 
 inline constexpr int kMaxThreads = 256;
 
+// Per multiprocessor, of the update kernel: enough loads in flight to saturate memory, and enough
+// registers not to spill.
+inline constexpr int kResidentBlocks = 3;
+
 struct Queue {
   cudaStream_t stream;
-  Alarm alarm;
+  StopFlags flags;
   int threads;  // per block: a power of two, at most kMaxThreads
 };
 
 // update.cu
 
-// What makes an update the `peer` transport's one kernel. A step that needs several launches opens
-// in the first and closes in the last.
+// What makes an update store into every rank's weights, for the `peer` transport. All ranks must
+// have passed kOpen. A step that needs several launches closes in the last.
 struct Replication {
   Replicas replicas;
   Barrier barrier;
-  bool opens;   // first signal and await kOpen
-  bool closes;  // last signal and await kDone
+  bool closes;  // at the end, signal and await kDone
   int max_blocks;
 };
 
@@ -53,9 +56,11 @@ void launch_copy(const Queue& queue, void* to, const void* from, int64_t bytes);
 void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes);
 void launch_compare(const Queue& queue, const Board& board, int64_t words, uint64_t explanation);
 // Halts the device if the host has said stop, and tells the host that the stream has got here.
-void launch_checkpoint(const Queue& queue, uint64_t number);
+void launch_marker(const Queue& queue, uint64_t number);
 void launch_signal(const Queue& queue, const Barrier& barrier, Counter counter);
 void launch_await(const Queue& queue, const Barrier& barrier, Counter counter);
+// Both of those, in one launch.
+void launch_barrier(const Queue& queue, const Barrier& barrier, Counter counter);
 
 // CUDA loads a kernel at its first launch and may wait for running kernels to do so. If those spin
 // for another rank, that is a deadlock. So each file's kernels are loaded at the start.

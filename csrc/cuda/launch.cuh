@@ -1,4 +1,4 @@
-// Launching a kernel, and spreading many tasks of unlike sizes over one grid.
+// Launching a kernel, and spreading many tasks of different sizes over one grid.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ void load(void (*kernel)(Arguments)) {
 }
 
 // One thread's place among all that work on a task.
-struct Share {
+struct ThreadPosition {
   int64_t thread;
   int64_t threads;
 };
@@ -58,7 +58,7 @@ struct Table {
     return low;
   }
 
-  __device__ Share share_of(int task, int slice) const {
+  __device__ ThreadPosition position_in(int task, int slice) const {
     const int64_t threads = blockDim.x;
     return {(slice - first_slice[task]) * threads + threadIdx.x,
             (first_slice[task + 1] - first_slice[task]) * threads};
@@ -68,7 +68,7 @@ struct Table {
 // Few enough that a full table's slices fit an int.
 inline constexpr int kMaxSlices = 1 << 20;
 
-// Fills `table` and calls run(is_first, is_last), as often as it takes to serve all tasks. A slice
+// Fills `table` and calls run(is_last), as often as it takes to serve all tasks. A slice
 // gives each thread about `per_thread` of the task's `length`.
 template <class Task, class Run>
 void for_each_table(const Queue& queue, const std::vector<Task>& tasks, int64_t Task::* length,
@@ -83,7 +83,7 @@ void for_each_table(const Queue& queue, const std::vector<Task>& tasks, int64_t 
       table.first_slice[i + 1] =
           table.first_slice[i] + static_cast<int>(std::clamp<int64_t>(wanted, 1, max_slices));
     }
-    run(start == 0, start + table.size == tasks.size());
+    run(start + table.size == tasks.size());
   }
 }
 

@@ -20,12 +20,16 @@ enum class Result : int { kSuccess = 0, kInProgress = 7 };
 enum class Type : int { kUint8 = 1, kFloat16 = 6, kFloat32 = 7, kBFloat16 = 9 };
 enum class Reduction : int { kSum = 0 };
 
+inline bool is_error(Result result) {
+  return result != Result::kSuccess && result != Result::kInProgress;
+}
+
 // The start of ncclConfig_t. NCCL reads `size` bytes and gives the later fields their defaults.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = 21700;
-  int blocking = 0;            // only a non-blocking communicator can be aborted at any moment
+  int blocking = 1;
   int cluster_size = INT_MIN;  // unset; it would otherwise be read from this struct's padding
 };
 

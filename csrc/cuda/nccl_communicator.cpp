@@ -1,81 +1,30 @@
 // Collectives through a communicator of our own, on the device's side stream.
+#include <future>
 #include <optional>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include "cuda/backend.h"
 #include "cuda/background.h"
 #include "cuda/cuda_device.h"
-#include "cuda/nccl_api.h"
+#include "cuda/nccl_connection.h"
 #include "cuda/runtime.h"
 
 namespace fastdp::cuda {
 namespace {
 
 using nccl::api;
+using nccl::Comm;
 using nccl::Result;
 
-bool is_error(Result result) { return result != Result::kSuccess && result != Result::kInProgress; }
+// Per rank. Reports and buffers come in any size, so they are warmed up at a small and a large one.
+constexpr int64_t kLargeReportBytes = 64 << 10;
 
 nccl::Type type_of(DType dtype) {
   if (dtype == DType::kBFloat16) return nccl::Type::kBFloat16;
   return dtype == DType::kFloat16 ? nccl::Type::kFloat16 : nccl::Type::kFloat32;
 }
-
-// The handle, which the training thread, the watchdog and the closing thread all use.
-class Connection final : public Link {
- public:
-  Connection(int gpu, nccl::Comm* comm) : gpu_(gpu), comm_(comm) {}
-
-  // NCCL allows one thread at a time. None of its calls blocks, so the lock is never held for long.
-  // Once the handle is gone there is no answer.
-  template <class Call>
-  std::optional<Result> with(Call call) {
-    const std::lock_guard lock(mutex_);
-    if (!comm_) return std::nullopt;
-    return call(comm_);
-  }
-
-  std::optional<Result> state() {
-    return with([](nccl::Comm* comm) {
-      Result state = Result::kSuccess;
-      const Result result = api().CommGetAsyncError(comm, &state);
-      return is_error(result) ? result : state;
-    });
-  }
-
-  std::string poll() override {
-    const Result result = state().value_or(Result::kSuccess);
-    return is_error(result) ? nccl::describe("an NCCL operation", result) : "";
-  }
-
-  void sever(const std::string&) noexcept override {
-    nccl::Comm* comm = take();
-    if (!comm) return;
-    // The abort also frees memory, which can hang behind another communicator's kernel.
-    in_background(gpu_, kGrace, [comm] {
-      api().CommAbort(comm);
-      return true;
-    });
-  }
-
-  // With the stream idle: sends what NCCL still holds, then frees everything.
-  void close() {
-    with(api().CommFinalize);
-    poll_for(kGrace, [&] { return state() != Result::kInProgress; });
-    const bool flushed = state() == Result::kSuccess;
-    if (nccl::Comm* comm = take()) (flushed ? api().CommDestroy : api().CommAbort)(comm);
-  }
-
- private:
-  nccl::Comm* take() {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(comm_, nullptr);
-  }
-
-  int gpu_;
-  std::mutex mutex_;
-  nccl::Comm* comm_;
-};
 
 nccl::UniqueId share_unique_id(const Group& group) {
   nccl::UniqueId id{};
@@ -92,14 +41,18 @@ nccl::UniqueId share_unique_id(const Group& group) {
   return id;
 }
 
+// By default the communicator is a blocking one, like torch's, since the other kind starts a thread
+// for every launch. A blocking call waits for other ranks only to connect, which NCCL does at the
+// start and at the first use of each algorithm. Those calls run on a thread that we can give up on.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(std::shared_ptr<CudaDevice> device, const Group& group)
-      : device_(std::move(device)), group_(group), stream_(device_->queue().stream) {}
+      : device_(std::move(device)),
+        group_(group),
+        connection_(std::make_shared<NcclConnection>(device_->gpu())) {}
 
   // The script may end straight after its last step, which the other ranks still need.
   ~NcclCommunicator() override {
-    if (!connection_) return;
     in_background(device_->gpu(), 3 * kGrace,
                   [connection = connection_, stream = device_->stream(),
                    watchdog = device_->watchdog()] {  // it bounds the wait for the stream
@@ -111,90 +64,115 @@ class NcclCommunicator final : public Communicator {
 
   // Collective.
   void connect() {
-    const OnGpu on(device_->gpu());
-    // Before the ranks meet: one that is out of memory then leaves nobody inside NCCL.
-    const Buffer probe = device_->allocate(group_.size * kAlignment);
-    const nccl::UniqueId id = share_unique_id(group_);
     nccl::Config config;
-    nccl::Comm* comm = nullptr;
-    const Result result = api().CommInitRankConfig(&comm, group_.size, id, group_.rank, &config);
-    connection_ = std::make_shared<Connection>(device_->gpu(), comm);
+    config.blocking = !number_from_environment("FASTDP_NCCL_NONBLOCKING", 0, 0);
+    // Before the ranks meet: one that is out of memory then leaves nobody inside NCCL.
+    const Buffer probe = device_->allocate(group_.size * kLargeReportBytes);
+    const nccl::UniqueId id = share_unique_id(group_);
     device_->watchdog()->watch(connection_);
-    settle("ncclCommInitRankConfig", result);
-    // NCCL connects and allocates at first use, which must not be in the middle of a step.
-    all_reduce(probe, DType::kFloat32);
-    wait();
-    all_gather(probe);
-    wait();
+    const auto open = [connection = connection_, id, config, size = group_.size,
+                       rank = group_.rank] { return connection->open(id, size, rank, config); };
+    settle("ncclCommInitRankConfig", with_deadline("ncclCommInitRankConfig", open));
+    for (const Buffer& reports : {probe.slice(0, group_.size * kAlignment), probe}) {
+      all_gather(reports);
+      launch_with_deadline();
+      broadcast(reports);
+      launch_with_deadline();
+    }
+    device_->finish();
+  }
+
+  // NCCL chooses its algorithm by the collective, the type and the size.
+  void warm_up(const Plan& plan, const Buffer& gradients) override {
+    std::set<std::tuple<bool, DType, int64_t>> seen;
+    for (const Bucket& bucket : plan.buckets) {
+      if (!seen.insert({bucket.sharded, bucket.dtype, bucket.bytes()}).second) continue;
+      const Buffer zeros = gradients.slice(bucket.gradient_offset, bucket.bytes());
+      if (bucket.sharded) {
+        reduce_scatter(zeros, bucket.dtype);
+        launch_with_deadline();
+        all_gather(zeros);
+      } else {
+        all_reduce(zeros, bucket.dtype);
+      }
+      launch_with_deadline();
+    }
     device_->finish();
   }
 
   void reduce_scatter(const Buffer& data, DType dtype) override {
     const int64_t part = data.bytes / group_.size;
-    defer("ncclReduceScatter", [=](nccl::Comm* comm) {
-      return api().ReduceScatter(data.at(0), data.at(group_.rank * part), part / size_of(dtype),
-                                 type_of(dtype), nccl::Reduction::kSum, comm, stream_);
+    defer("ncclReduceScatter", [=, own = group_.rank * part](Comm* comm, cudaStream_t stream) {
+      return api().ReduceScatter(data.at(0), data.at(own), part / size_of(dtype), type_of(dtype),
+                                 nccl::Reduction::kSum, comm, stream);
     });
   }
 
   void all_reduce(const Buffer& data, DType dtype) override {
-    defer("ncclAllReduce", [=](nccl::Comm* comm) {
+    defer("ncclAllReduce", [=](Comm* comm, cudaStream_t stream) {
       return api().AllReduce(data.at(0), data.at(0), data.bytes / size_of(dtype), type_of(dtype),
-                             nccl::Reduction::kSum, comm, stream_);
+                             nccl::Reduction::kSum, comm, stream);
     });
   }
 
   void all_gather(const Buffer& data) override {
     const int64_t part = data.bytes / group_.size;
-    defer("ncclAllGather", [=](nccl::Comm* comm) {
-      return api().AllGather(data.at(group_.rank * part), data.at(0), part, nccl::Type::kUint8,
-                             comm, stream_);
+    defer("ncclAllGather", [=, own = group_.rank * part](Comm* comm, cudaStream_t stream) {
+      return api().AllGather(data.at(own), data.at(0), part, nccl::Type::kUint8, comm, stream);
     });
   }
 
   void broadcast(const Buffer& data) override {
-    defer("ncclBroadcast", [=](nccl::Comm* comm) {
+    defer("ncclBroadcast", [=](Comm* comm, cudaStream_t stream) {
       return api().Broadcast(data.at(0), data.at(0), data.bytes, nccl::Type::kUint8, 0, comm,
-                             stream_);
+                             stream);
     });
   }
 
   // The deferred calls go as one group, so that all buckets' weights come back in one kernel.
   void wait() override {
-    if (deferred_.empty()) return;
-    const OnGpu on(device_->gpu());
-    const std::vector<Call> calls = std::exchange(deferred_, {});
-    const uint64_t checkpoint = device_->watchdog()->expect_checkpoint();
-    const std::optional<Result> issued = connection_->with([&](nccl::Comm* comm) {
-      Result result = api().GroupStart();
-      for (const Call& call : calls) {
-        if (!is_error(result)) result = call(comm);
-      }
-      const Result ended = api().GroupEnd();
-      return is_error(result) ? result : ended;
-    });
-    settle(last_call_, issued);
-    launch_checkpoint(device_->queue(), checkpoint);
+    if (!deferred_.empty()) launch([](const Launch& calls) { return calls(); });
   }
 
   void abort(const std::string& reason) noexcept override { device_->abandon(reason); }
 
  private:
-  using Call = std::function<Result(nccl::Comm*)>;
+  // Calls into NCCL. It holds all that it needs, since its thread may outlive this object.
+  using Launch = std::function<std::optional<Result>()>;
 
-  void defer(const char* name, Call call) {
+  void defer(const char* name, NcclConnection::Call call) {
     last_call_ = name;
     deferred_.push_back(std::move(call));
+  }
+
+  template <class Run>
+  void launch(Run run) {
+    const OnGpu on(device_->gpu());
+    const uint64_t marker = device_->watchdog()->expect_marker();
+    settle(last_call_, run([connection = connection_, stream = device_->stream(),
+                            calls = std::exchange(deferred_, {})] {
+             return connection->launch(calls, stream->get());
+           }));
+    launch_marker(device_->queue(), marker);
+  }
+
+  void launch_with_deadline() {
+    launch([&](const Launch& calls) { return with_deadline(last_call_, calls); });
+  }
+
+  std::optional<Result> with_deadline(const char* call, const Launch& calls) {
+    const auto task = std::make_shared<std::packaged_task<std::optional<Result>()>>(calls);
+    auto result = task->get_future();
+    in_background(device_->gpu(), Seconds{0}, [task] { return (*task)(), true; });
+    wait_until(call, [&] { return result.wait_for(Seconds{0}) == std::future_status::ready; });
+    return result.get();
   }
 
   // Until a call has left kInProgress its kernel is not on the stream, and work that we queued
   // would overtake it. This waits for NCCL's own thread, not for the GPU.
   void settle(const char* call, std::optional<Result> result) {
-    const std::function<std::string()> awaited = [&] { return text("the other ranks in ", call); };
-    Patience patience(group_);
-    while (result == Result::kInProgress) {
-      patience.pause(awaited);
-      result = connection_->state();
+    if (result == Result::kInProgress) {
+      wait_until(call, [&] { return (result = connection_->state()) != Result::kInProgress; });
     }
     if (result == Result::kSuccess) return;
     // The device then has the first cause, which may be a disagreement that made another rank go.
@@ -202,11 +180,15 @@ class NcclCommunicator final : public Communicator {
     device_->check();
   }
 
+  void wait_until(const char* call, const std::function<bool()>& done) {
+    const std::function<std::string()> awaited = [&] { return text("the other ranks in ", call); };
+    for (Patience patience(group_); !done(); patience.pause(awaited)) device_->check();
+  }
+
   std::shared_ptr<CudaDevice> device_;
   Group group_;
-  cudaStream_t stream_;
-  std::shared_ptr<Connection> connection_;
-  std::vector<Call> deferred_;
+  std::shared_ptr<NcclConnection> connection_;
+  std::vector<NcclConnection::Call> deferred_;
   const char* last_call_ = "";
 };
 

@@ -1,5 +1,9 @@
 #include "cuda/runtime.h"
 
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+
 #include "core/error.h"
 #include "cuda/backend.h"
 #include "cuda/nccl_api.h"
@@ -49,6 +53,17 @@ void require(cudaError_t result, const char* call) {
   if (result == cudaSuccess) return;
   throw TrainingError(text(call, " failed with ", cudaGetErrorName(result), ": ",
                            cudaGetErrorString(result), " (", versions(), ").", remedy(result)));
+}
+
+int number_from_environment(const char* variable, int least, int usual) {
+  const char* given = std::getenv(variable);
+  if (!given || !*given) return usual;
+  const char* end = given + std::strlen(given);
+  int number = 0;
+  const auto [stop, error] = std::from_chars(given, end, number);
+  if (error == std::errc{} && stop == end && number >= least) return number;
+  throw InputError(text(variable, " is '", given, "'. Set it to a whole number, ", least,
+                        " or more, or leave it unset."));
 }
 
 OnGpu::OnGpu(int gpu) : gpu_(gpu) {

@@ -1,4 +1,4 @@
-// Calling the CUDA runtime: errors, and the current GPU.
+// Calling the CUDA runtime: errors, settings, and the current GPU.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -12,6 +12,9 @@ std::string versions();
 
 // Throws a TrainingError that names the call, the versions and, if it is known, the fix.
 void require(cudaError_t result, const char* call);
+
+// The variable's value, or `usual` if it is unset. Throws unless it is a whole number >= `least`.
+int number_from_environment(const char* variable, int least, int usual);
 
 // Makes a GPU current for this thread, and puts the caller's back: torch shares that setting.
 class OnGpu {

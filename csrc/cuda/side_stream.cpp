@@ -10,7 +10,7 @@ namespace fastdp::cuda {
 namespace {
 
 // Memory is usually free again when its last owner's destructor returns.
-constexpr Seconds kReleasePatience{0.5};
+constexpr Seconds kReleaseWait{0.5};
 
 }  // namespace
 
@@ -26,7 +26,7 @@ SideStream::SideStream(int gpu) : gpu_(gpu) {
 }
 
 SideStream::~SideStream() {
-  in_background(gpu_, kReleasePatience, [stream = stream_, event = event_] {
+  in_background(gpu_, kReleaseWait, [stream = stream_, event = event_] {
     cudaEventDestroy(event);
     cudaStreamDestroy(stream);
     return true;
@@ -46,7 +46,7 @@ Buffer SideStream::allocate(int64_t bytes, std::function<bool()> may_free) {
   const auto release = [self = shared_from_this(), may_free](char* start) {
     // Nobody waits for other ranks here: they may keep their model for as long as they like.
     const bool held = may_free && !may_free();
-    in_background(self->gpu_, held ? Seconds{0} : kReleasePatience, [self, may_free, start] {
+    in_background(self->gpu_, held ? Seconds{0} : kReleaseWait, [self, may_free, start] {
       if (!self->is_idle() || (may_free && !may_free())) return false;
       cudaFree(start);  // waits for the caller's streams, which may still be reading the weights
       return true;
@@ -69,7 +69,7 @@ Buffer SideStream::allocate_mapped(int64_t bytes) {
 }
 
 void SideStream::when_idle(std::function<void()> release) noexcept {
-  in_background(gpu_, kReleasePatience, [self = shared_from_this(), release = std::move(release)] {
+  in_background(gpu_, kReleaseWait, [self = shared_from_this(), release = std::move(release)] {
     if (!self->is_idle()) return false;
     release();
     return true;

@@ -8,7 +8,7 @@
 namespace fastdp::cuda {
 
 // What a kernel found wrong.
-enum class Verdict : uint32_t {
+enum class Fault : uint32_t {
   kNone,
   kDiffer,  // two ranks' reports
   kGone,    // a rank that we wait for will never come
@@ -19,15 +19,15 @@ enum class Verdict : uint32_t {
 // read-modify-write does not cross PCIe. None is ever reset.
 struct Status {
   uint32_t stop;          // host: give up
-  uint32_t verdict;       // GPU: released after the two fields below
+  uint32_t fault;         // GPU: released after the two fields below
   uint64_t explanation;   // which Explain turns `difference` into a message
-  Difference difference;  // of a barrier: the Counter, the rank awaited, 0, the Verdict
-  uint64_t checkpoint;    // GPU: the last one that the stream has passed
+  Difference difference;  // of a barrier: the Counter, the rank awaited, 0, the Fault
+  uint64_t marker;        // GPU: how many launches of NCCL the stream has got past
 };
 
 // Every kernel takes this. Reading host memory from every block would cost more than an update, so
 // kernels that wait for other ranks copy `stop` to `halted`, and the rest look only there.
-struct Alarm {
+struct StopFlags {
   uint32_t* halted;  // in device memory. Once it is set, every kernel does nothing.
   Status* status;
 };

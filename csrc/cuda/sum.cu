@@ -10,7 +10,7 @@ constexpr int kMaxReducedSlices = 1024;
 
 template <class Task>
 struct Arguments {
-  Alarm alarm;
+  StopFlags flags;
   Table<Task> table;
 };
 
@@ -33,7 +33,7 @@ __device__ T block_sum(T value) {
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     sum_kernel(const __grid_constant__ Arguments<SumTask> arguments) {
-  if (*arguments.alarm.halted) return;
+  if (*arguments.flags.halted) return;
   const int index = arguments.table.task_of(blockIdx.x);
   const SumTask& task = arguments.table.tasks[index];
   const float factor = factor_of(task.from), keep = task.keep ? *task.keep : 0.0f;
@@ -48,14 +48,14 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
     run.store(task.to, i);
   };
-  for_each_run<kLanes<T>>(arguments.table.share_of(index, blockIdx.x), task.count,
+  for_each_run<kLanes<T>>(arguments.table.position_in(index, blockIdx.x), task.count,
                           aligned(task.from.first, task.from.stride, task.to), sum_run);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     square_kernel(const __grid_constant__ SquaresArguments arguments) {
-  if (*arguments.alarm.halted) return;
+  if (*arguments.flags.halted) return;
   const int index = arguments.table.task_of(blockIdx.x);
   const SquaresTask& task = arguments.table.tasks[index];
   const float factor = factor_of(task.from);
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     // A float's square is exact in double, so fusing changes no bit and halves the fp64 work.
     for (const double value : values) sum = fma(value, value, sum);
   };
-  for_each_run<kLanes<T>>(arguments.table.share_of(index, blockIdx.x), task.count,
+  for_each_run<kLanes<T>>(arguments.table.position_in(index, blockIdx.x), task.count,
                           aligned(task.from.first, task.from.stride), square_run);
   sum = block_sum(sum);
   if (threadIdx.x == 0) arguments.partials[blockIdx.x] = sum;
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 // A block per task. A second pass, since atomic additions would come in a new order every time.
 __global__ void __launch_bounds__(kMaxThreads)
     total_kernel(const __grid_constant__ SquaresArguments arguments) {
-  if (*arguments.alarm.halted) return;
+  if (*arguments.flags.halted) return;
   const int* slices = arguments.table.first_slice + blockIdx.x;
   double sum = 0;
   for (int slice = slices[0] + threadIdx.x; slice < slices[1]; slice += blockDim.x) {
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 __global__ void __launch_bounds__(kMaxThreads)
     checksum_kernel(const __grid_constant__ Arguments<ChecksumTask> arguments) {
-  if (*arguments.alarm.halted) return;
+  if (*arguments.flags.halted) return;
   const int index = arguments.table.task_of(blockIdx.x);
   const ChecksumTask& task = arguments.table.tasks[index];
   uint64_t sum = 0;
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       }
     }
   };
-  for_each_run<kVectorBytes>(arguments.table.share_of(index, blockIdx.x), task.bytes,
+  for_each_run<kVectorBytes>(arguments.table.position_in(index, blockIdx.x), task.bytes,
                              aligned(task.data), add_run);
   sum = block_sum(sum);
   // Integers, so the order does not matter.
@@ -128,9 +128,9 @@ auto square_kernel_for(DType dtype) {
 const int64_t kSquaresScratch = int64_t{Table<SquaresTask>::kCapacity} * kMaxReducedSlices;
 
 void launch_sum(const Queue& queue, DType dtype, const std::vector<SumTask>& tasks) {
-  Arguments<SumTask> arguments{queue.alarm, {}};
+  Arguments<SumTask> arguments{queue.flags, {}};
   for_each_table(queue, tasks, &SumTask::count, kBytesPerThread / size_of(dtype), kMaxSlices,
-                 arguments.table, [&](bool, bool) {
+                 arguments.table, [&](bool) {
                    launch("launching a pack", sum_kernel_for(dtype), queue,
                           arguments.table.slices(), arguments);
                  });
@@ -138,9 +138,9 @@ void launch_sum(const Queue& queue, DType dtype, const std::vector<SumTask>& tas
 
 void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<SquaresTask>& tasks,
                         double* scratch) {
-  SquaresArguments arguments{{queue.alarm, {}}, scratch};
+  SquaresArguments arguments{{queue.flags, {}}, scratch};
   for_each_table(queue, tasks, &SquaresTask::count, kBytesPerThread / size_of(dtype),
-                 kMaxReducedSlices, arguments.table, [&](bool, bool) {
+                 kMaxReducedSlices, arguments.table, [&](bool) {
                    launch("launching a norm", square_kernel_for(dtype), queue,
                           arguments.table.slices(), arguments);
                    launch("launching a norm", total_kernel, queue, arguments.table.size, arguments);
@@ -148,9 +148,9 @@ void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<Squar
 }
 
 void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks) {
-  Arguments<ChecksumTask> arguments{queue.alarm, {}};
+  Arguments<ChecksumTask> arguments{queue.flags, {}};
   for_each_table(queue, tasks, &ChecksumTask::bytes, 4 * kBytesPerThread, kMaxReducedSlices,
-                 arguments.table, [&](bool, bool) {
+                 arguments.table, [&](bool) {
                    launch("launching a checksum", checksum_kernel, queue, arguments.table.slices(),
                           arguments);
                  });

@@ -1,4 +1,4 @@
-// The one kernel: wait for the ranks, sum the sources, update, store into every replica.
+// The update kernel: sum the sources, update, store into every replica.
 #include "cuda/barrier.cuh"
 #include "cuda/elements.cuh"
 
@@ -9,11 +9,8 @@ namespace {
 // parameters still fills the GPU several times over.
 constexpr int64_t kElementsPerThread = 16;
 
-// Per multiprocessor: loads enough in flight to saturate memory, and registers enough not to spill.
-constexpr int kResidentBlocks = 3;
-
 struct UpdateArguments {
-  Alarm alarm;
+  StopFlags flags;
   Replication replication;  // all zero if there is none
   Table<UpdateTask> table;
 };
@@ -55,14 +52,8 @@ __device__ void update_run(const UpdateTask& task, const Replicas& replicas, flo
 template <class Formula, class Weight, class State>
 __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     update_kernel(const __grid_constant__ UpdateArguments arguments) {
-  const auto& [alarm, replication, table] = arguments;
-  if (replication.opens) {
-    // Every block signals, so none depends on another having started.
-    signal(alarm, replication.barrier, Counter::kOpen);
-    if (!await(alarm, replication.barrier, Counter::kOpen)) return;
-  } else if (*alarm.halted) {
-    return;
-  }
+  const auto& [flags, replication, table] = arguments;
+  if (*flags.halted) return;
 
   const Replicas& replicas = replication.replicas;  // whole arenas apart, so aligned alike
   for (int slice = blockIdx.x; slice < table.slices(); slice += gridDim.x) {
@@ -72,14 +63,14 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     const bool is_aligned = aligned(task.gradient.first, task.gradient.stride, task.weight,
                                     task.master, task.state[0], task.state[1], task.state[2]);
     for_each_run<kLanes<Weight>>(
-        table.share_of(index, slice), task.count, is_aligned, [&](int64_t i, auto lanes) {
+        table.position_in(index, slice), task.count, is_aligned, [&](int64_t i, auto lanes) {
           update_run<Formula, Weight, State, decltype(lanes)::value>(task, replicas, factor, i);
         });
   }
 
   if (replication.closes && is_last_block(replication.barrier)) {
-    signal(alarm, replication.barrier, Counter::kDone);
-    await(alarm, replication.barrier, Counter::kDone);
+    signal(flags, replication.barrier, Counter::kDone);
+    await(flags, replication.barrier, Counter::kDone);
   }
 }
 
@@ -97,12 +88,11 @@ UpdateKernel kernel_for(rules::FormulaId id, DType dtype, bool master) {
 
 void launch_update(const Queue& queue, const UpdateBatch& batch, const Replication* replication) {
   const UpdateKernel kernel = kernel_for(batch.formula, batch.dtype, batch.master);
-  UpdateArguments arguments{queue.alarm, {}, {}};
-  const auto run = [&](bool is_first, bool is_last) {
+  UpdateArguments arguments{queue.flags, {}, {}};
+  const auto run = [&](bool is_last) {
     int blocks = arguments.table.slices();
     if (replication) {
       arguments.replication = *replication;
-      arguments.replication.opens &= is_first;
       arguments.replication.closes &= is_last;
       blocks = std::min(blocks, replication->max_blocks);
     }

@@ -67,24 +67,32 @@ void Watchdog::forget_unused() {
 }
 
 // Acquire pairs with the release in the kernels' fail().
-Verdict Watchdog::verdict() const {
-  return Verdict{__atomic_load_n(&status_.verdict, __ATOMIC_ACQUIRE)};
-}
+Fault Watchdog::fault() const { return Fault{__atomic_load_n(&status_.fault, __ATOMIC_ACQUIRE)}; }
 
-// Acquire pairs with the release in the checkpoint kernel.
+// Acquire pairs with the release in the marker kernel.
 bool Watchdog::is_waiting() const {
-  return __atomic_load_n(&status_.checkpoint, __ATOMIC_ACQUIRE) < expected_;
+  return __atomic_load_n(&status_.marker, __ATOMIC_ACQUIRE) < expected_;
 }
 
-bool Watchdog::has_failed() const { return failed_ || verdict() != Verdict::kNone; }
+Seconds Watchdog::stalled_for() const {
+  return is_waiting() ? Clock::now() - last_progress_.load() : Seconds{0};
+}
+
+void Watchdog::rank_has_left(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  if (failed_ || has_lost_a_rank_.exchange(true)) return;
+  departure_ = std::make_exception_ptr(TrainingError(reason));
+}
+
+bool Watchdog::has_failed() const { return failed_ || fault() != Fault::kNone; }
 
 std::exception_ptr Watchdog::failure() {
   const std::lock_guard lock(mutex_);
-  const Verdict found = verdict();
-  if (found == Verdict::kNone) return failure_;
+  const Fault found = fault();
+  if (found == Fault::kNone) return departure_ ? departure_ : failure_;
   const std::string message = (*explanations_.at(status_.explanation))(status_.difference);
-  return found == Verdict::kLate ? std::make_exception_ptr(DeadlineError(message))
-                                 : std::make_exception_ptr(TrainingError(message));
+  return found == Fault::kLate ? std::make_exception_ptr(DeadlineError(message))
+                               : std::make_exception_ptr(TrainingError(message));
 }
 
 void Watchdog::check() {
@@ -106,20 +114,20 @@ void Watchdog::fail(std::exception_ptr error, bool drained) noexcept {
   }
   if (!first) {
     // The caller may be about to exit, and the other ranks should hear why.
-    poll_for(kGrace, [&] { return severed_.load(); });
+    poll_for(kGrace, [&] { return aborted_.load(); });
     return;
   }
-  // A stream that is stuck without a verdict has nothing to flush.
-  if (verdict() != Verdict::kNone || !is_waiting()) std::this_thread::sleep_for(kFlush);
-  // Before any link is severed: an aborted collective ends as if it had worked, and the checkpoint
+  // A stream that is stuck without a fault has nothing to flush.
+  if (fault() != Fault::kNone || !is_waiting()) std::this_thread::sleep_for(kFlush);
+  // Before any link is aborted: an aborted collective ends as if it had worked, and the marker
   // after it must already find this word set, or an update would use its garbage.
   __atomic_store_n(&status_.stop, 1, __ATOMIC_SEQ_CST);
   const std::string reason = message_of(failure());
-  for (const std::shared_ptr<Link>& link : links()) link->sever(reason);
-  severed_ = true;
+  for (const std::shared_ptr<Link>& link : links()) link->abort(reason);
+  aborted_ = true;
 }
 
-void Watchdog::fail_aloud(std::exception_ptr error) {
+void Watchdog::fail_and_print(std::exception_ptr error) {
   fail(std::move(error));
   if (raised_) return;
   std::fprintf(stderr, "fastdp has stopped on rank %d: %s\n", rank_, message_of(failure()).c_str());
@@ -127,20 +135,21 @@ void Watchdog::fail_aloud(std::exception_ptr error) {
 
 void Watchdog::inspect() {
   // Ranks that disagree go on to queue collectives that do not match, so the stream may be stuck.
-  if (verdict() != Verdict::kNone) return fail_aloud(nullptr);
+  if (fault() != Fault::kNone) return fail_and_print(nullptr);
 
   for (const std::shared_ptr<Link>& link : links()) {
-    const std::string trouble = link->poll();
-    if (trouble.empty()) continue;
-    // A rank that found a disagreement leaves. Let our stream reach the same verdict first.
+    const std::string problem = link->poll();
+    if (problem.empty()) continue;
+    // A rank that found a disagreement leaves. Let our stream reach the same fault first.
     poll_for(kGrace, [&] { return has_failed() || !is_waiting(); });
-    return fail_aloud(std::make_exception_ptr(TrainingError(trouble)));
+    return fail_and_print(std::make_exception_ptr(TrainingError(problem)));
   }
 
-  const uint64_t passed = __atomic_load_n(&status_.checkpoint, __ATOMIC_RELAXED);
+  const uint64_t passed = __atomic_load_n(&status_.marker, __ATOMIC_RELAXED);
   if (std::exchange(passed_, passed) != passed || !is_waiting()) last_progress_ = Clock::now();
-  if (Clock::now() - last_progress_ < timeout_) return;
-  fail_aloud(std::make_exception_ptr(
+  if (has_lost_a_rank_ && stalled_for() > kGrace) return fail_and_print(nullptr);
+  if (stalled_for() < timeout_) return;
+  fail_and_print(std::make_exception_ptr(
       DeadlineError(gave_up(rank_, timeout_, "the other ranks to join an NCCL collective"))));
 }
 

@@ -87,10 +87,11 @@ class CudaMover(Mover):
         torch.cuda.set_device(self.device)
 
     def send(self, batch: Any) -> Any:
-        # What the loader made on the GPU, it made on this thread's stream.
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        # What the loader made on the GPU, it made on this thread's stream: the default one, which
+        # also holds the step. So the consumer waits for that, and the copies do not.
+        loaded = torch.cuda.current_stream(self.device).record_event()
         with torch.cuda.stream(self._stream):
-            return map_leaves(self._copy, batch), self._stream.record_event()
+            return map_leaves(self._copy, batch), (loaded, self._stream.record_event())
 
     def _copy(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
@@ -103,15 +104,16 @@ class CudaMover(Mover):
         return pinned.to(self.device, non_blocking=True)
 
     def receive(self, sent: Any) -> Any:
-        batch, copied = sent
+        batch, events = sent
         stream = torch.cuda.current_stream(self.device)
-        stream.wait_event(copied)
+        for event in events:
+            stream.wait_event(event)
 
-        def adopt(leaf: Any) -> Any:
+        def take_over(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
                 return self._move(leaf)  # only now, since its memory cannot be marked as below
             # Otherwise a later copy could reuse the memory while this stream still reads it.
             leaf.record_stream(stream)
             return leaf
 
-        return map_leaves(adopt, batch)
+        return map_leaves(take_over, batch)

@@ -53,7 +53,7 @@ class Prefetcher(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         self.close()
         # Opened on this thread: a DataLoader draws its seed and forks its workers there.
-        started: _Pass[T] = _Pass(_Filler(iter(self.iterable), self._mover, self._capacity))
+        started: _Pass[T] = _Pass(_LoadingThread(iter(self.iterable), self._mover, self._capacity))
         self._pass = weakref.ref(started)
         return started
 
@@ -61,7 +61,7 @@ class Prefetcher(Generic[T]):
     def depth(self) -> int:
         """How many batches are ready."""
         current = self._pass and self._pass()
-        return current.filler.ready.qsize() if current else 0
+        return current.thread.ready.qsize() if current else 0
 
     def close(self) -> None:
         """Ends the current pass. Only a caller that holds on to its iterator needs this."""
@@ -89,7 +89,7 @@ class _End(NamedTuple):
     error: BaseException
 
 
-class _Filler(threading.Thread):
+class _LoadingThread(threading.Thread):
     # A daemon, or Python would wait for it before running the finalizer that stops it.
     def __init__(self, batches: Iterator[Any], mover: Mover, capacity: int) -> None:
         super().__init__(name="fastdp-prefetch", daemon=True)
@@ -97,9 +97,9 @@ class _Filler(threading.Thread):
         self.ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # One token for each batch that may still be loaded. Unlike a Semaphore's, this queue's
         # calls are safe in a finalizer and under Ctrl-C.
-        self.room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.free_slots: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(capacity):
-            self.room.put(None)
+            self.free_slots.put(None)
         self.stopped = False
         self._batches = batches
 
@@ -107,7 +107,7 @@ class _Filler(threading.Thread):
         try:
             self.mover.enter_thread()
             while True:
-                self.room.get()
+                self.free_slots.get()
                 if self.stopped:
                     break
                 self.ready.put(self.mover.send(next(self._batches)))
@@ -118,7 +118,7 @@ class _Filler(threading.Thread):
 
     def stop(self) -> None:
         self.stopped = True
-        self.room.put(None)
+        self.free_slots.put(None)
         if threading.current_thread() is not self:  # the garbage collector may run on any
             self.join(_STOP_SECONDS)
             if self.is_alive():
@@ -132,22 +132,22 @@ class _Filler(threading.Thread):
 class _Pass(Iterator[T]):
     """The thread has no reference to this, so dropping it stops the thread."""
 
-    def __init__(self, filler: _Filler) -> None:
-        self.filler = filler
+    def __init__(self, thread: _LoadingThread) -> None:
+        self.thread = thread
         self._finished = False
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in forks.
-        self.stop = Finalize(self, filler.stop, exitpriority=20)
-        filler.start()
+        self.stop = Finalize(self, thread.stop, exitpriority=20)
+        thread.start()
 
     def __next__(self) -> T:
         if self._finished:
             raise StopIteration
         try:
-            item = None if self.filler.stopped else self.filler.ready.get()
+            item = None if self.thread.stopped else self.thread.ready.get()
         except BaseException:  # Ctrl-C, whose traceback would keep this object alive
             self.stop()
             raise
-        if self.filler.stopped:
+        if self.thread.stopped:
             raise TrainingError(
                 "This pass over the Prefetcher was ended by close() or by a newer pass. Use a "
                 "Prefetcher for each loop that runs at the same time."
@@ -156,6 +156,6 @@ class _Pass(Iterator[T]):
             self._finished = True
             self.stop()
             raise item.error
-        self.filler.room.put(None)
-        batch: T = self.filler.mover.receive(item)
+        self.thread.free_slots.put(None)
+        batch: T = self.thread.mover.receive(item)
         return batch

@@ -84,7 +84,7 @@ inline std::shared_ptr<Transport> connect(Way way, const std::shared_ptr<Device>
     return all;
   };
   return cuda::make_gpu_peer_transport(cuda::CudaDevice::from(device), plan, group,
-                                       std::make_shared<cuda::Neighbours>(group), share);
+                                       std::make_shared<cuda::LocalRanks>(group), share);
 }
 
 // One of the script's streams. The default one stands for torch's.

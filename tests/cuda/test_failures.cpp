@@ -123,6 +123,44 @@ void check_stall(Way way) {
   });
 }
 
+// The same, with the host blocked inside NCCL behind a full queue.
+void check_stall_inside_nccl() {
+  if (getenv("FASTDP_NCCL_NONBLOCKING")) return;
+  const int depth = simulation::settings.nccl_queue_depth.exchange(1);
+  std::promise<void> given_up;
+  run_ranks(2, kLong, [&](Group group) {
+    if (group.rank == 0) group.timeout = Seconds(2);
+    Rank rank(Way::kNccl, group);
+    if (group.rank == 1) return given_up.get_future().wait();
+    expect_error<DeadlineError>({"rank 0 gave up after 2 s"}, [&] {
+      for (int step = 0; step < 2; ++step) rank.queue_step();
+    });
+    given_up.set_value();
+  });
+  simulation::settings.nccl_queue_depth = depth;
+}
+
+// Rank 1 takes part in the set-up, and is then too late to NCCL's own.
+void check_stall_while_connecting() {
+  std::promise<void> given_up;
+  run_ranks(2, kLong, [&](Group group) {
+    if (group.rank == 0) {
+      group.timeout = Seconds(1);
+    } else {
+      group.all_gather = [&, calls = 0, gather = group.all_gather](const auto& ours) mutable {
+        const auto all = gather(ours);
+        if (++calls == 2) given_up.get_future().wait();  // it has NCCL's id now
+        return all;
+      };
+    }
+    const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
+    const auto connect = [&] { cuda::make_nccl_communicator(device, group); };
+    if (group.rank == 1) return expect_error<TrainingError>({"NCCL"}, connect);
+    expect_error<DeadlineError>({"the other ranks in ncclCommInitRankConfig"}, connect);
+    given_up.set_value();
+  });
+}
+
 // Rank 1 fails with a sound step still queued. That step must reach rank 0, and the next must not.
 void check_failure(Way way) {
   run_ranks(2, kLong, [&](const Group& group) {
@@ -152,7 +190,8 @@ void check_leaving(Way way) {
     if (group.rank == 1) return;
     rank.wait_in_torch();
     CHECK(rank.has_trained(), name_of(way), ": the last step was lost");
-    if (way == Way::kNccl) return;  // which cannot tell, and waits for the timeout
+    // NCCL cannot tell. In a real job, fastdp/parallel/cluster/liveness.py does.
+    if (way == Way::kNccl) cuda::rank_has_left(rank.device, rank_is_gone(1, 0, ""));
     expect_error<TrainingError>({"rank 1 has exited or closed its model"}, [&] {
       rank.queue_step();
       rank.wait_in_torch();
@@ -160,7 +199,7 @@ void check_leaving(Way way) {
   });
 }
 
-// One rank's trouble makes all fall back, and leaves their devices fit for NCCL.
+// One rank's problem makes all fall back, and leaves their devices fit for NCCL.
 void check_fall_back(std::atomic<int>& fault, const std::string& words) {
   fault = gpu_of(1);
   run_ranks(3, kLong, [&](const Group& group) {
@@ -236,6 +275,8 @@ void test_failures() {
     check_stall(way);
     check_failure(way);
   }
+  check_stall_inside_nccl();
+  check_stall_while_connecting();
   check_fall_back(simulation::settings.gpu_refusing_ipc, "rank 1 cannot share GPU memory: cudaIpc");
   check_fall_back(simulation::settings.gpu_with_dead_ipc, "did not read back");
   check_refusals();
@@ -244,6 +285,7 @@ void test_failures() {
 void test_lifetimes() {
   check_destructors_never_hang();  // first: it counts everything that is alive
   check_weights_outlive_engine();
+  simulation::settings.nccl_reports_lost_ranks = false;
   for (const Way way : ways()) check_leaving(way);
 }
 

@@ -119,6 +119,10 @@ void check_sum(Bench& bench, DType dtype, const std::vector<int64_t>& counts, in
         tasks.push_back({from, to, variant % 3 ? nullptr : image.values<float>({0.3f}), count});
       }
     }
+    // The kernel loads four sources at a time.
+    for (const int number : {4, 5, 9}) {
+      tasks.push_back({image.sources(dtype, 37, number, 0), image.array(dtype, 37), nullptr, 37});
+    }
     return [=](Device& device) { device.sum(dtype, tasks); };
   });
 }

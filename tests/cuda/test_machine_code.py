@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from fastdp import _C
+from tests.cuda.simulation import SIMULATED
 from tests.cuda.toolkit import needs_cuda_build, program
 
-pytestmark = needs_cuda_build
+pytestmark = [needs_cuda_build, pytest.mark.skipif(SIMULATED, reason="needs the build for a GPU")]
 
 FORMULAS, PRECISIONS = 7, 5
 
@@ -50,8 +51,14 @@ def test_the_update_moves_128_bits_at_a_time(kernels):
     for opcodes in kernels("update"):
         stores = count(opcodes, r"STG\.E\.128")
         assert stores >= 2  # our weight and a replica's
-        # Each array is loaded and stored. Besides, there are two loops of sources, one of replicas.
-        assert count(opcodes, r"LDG\.E\.128") == stores + 1
+        # Each array is loaded and stored. Besides, four sources are loaded, and a replica stored.
+        assert count(opcodes, r"LDG\.E\.128") == stores + 3
+
+
+def test_all_four_sources_are_loaded_before_the_first_is_added(kernels):
+    for opcodes in kernels("sum"):
+        steps = "".join(o[0] for o in opcodes if re.match(r"LDG\.E\.128|FADD", o))
+        assert "LLLL" in steps
 
 
 @pytest.mark.parametrize("name", ["sum", "copy", "square", "checksum"])
@@ -62,11 +69,11 @@ def test_the_other_kernels_do_too(kernels, name):
 
 
 def test_counters_are_released_and_acquired_at_system_scope(kernels):
-    for opcodes in kernels("update") + kernels("signal"):
+    for opcodes in kernels("update") + kernels("signal") + kernels("barrier"):
         assert count(opcodes, r"STG?\.E\.64\.STRONG\.SYS")
         assert count(opcodes, r"MEMBAR\.\w+\.SYS")
         assert not count(opcodes, r"STG?\.E\.64\.STRONG\.GPU|MEMBAR\.\w+\.GPU")
-    for opcodes in kernels("update") + kernels("await"):
+    for opcodes in kernels("update") + kernels("await") + kernels("barrier"):
         assert count(opcodes, r"LDG?\.E\.64\.STRONG\.SYS")
         assert count(opcodes, r"CCTL\.IVALL")  # an acquire drops what the cache holds
         assert not count(opcodes, r"LDG?\.E\.64\.STRONG\.GPU")

@@ -119,8 +119,9 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   meet(group);
 }
 
-// The update is one launch that waits at both ends. With more pieces than a launch can take, the
-// first opens and the last closes. The engine's own exchanges would hide a missing first wait.
+// The update is a launch that waits for the ranks, and one that does the work and waits again. With
+// more pieces than a launch can take, only the last waits. The engine's own exchanges would hide a
+// missing first wait.
 void check_launches(const Group& group, int parameters, [[maybe_unused]] int expected) {
   const std::vector<ParameterSpec> specs(parameters, {"p", 1, DType::kFloat32, Role::kSharded, 0});
   const Plan plan(specs, group.size, 1 << 30, true);
@@ -178,8 +179,8 @@ void test_training() {
       }
     }
   }
-  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 400, 1); });
-  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 1200, 3); });
+  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 400, 2); });
+  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 1200, 4); });
 }
 
 void test_stream_order() {

@@ -7,7 +7,8 @@ if(NOT FASTDP_HAS_CUDA)
   return()
 endif()
 
-set(cuda_test_sources tests/cuda/main.cpp tests/cuda/test_kernels.cpp tests/cuda/test_training.cpp)
+set(cuda_test_sources tests/cuda/main.cpp tests/cuda/test_kernels.cpp tests/cuda/test_training.cpp
+  tests/cuda/time_peer_grid.cpp)
 set(cuda_test_parts kernels training stream_order)
 
 # Built on request, which benchmarks/gpu_check.sh makes: it is of no use without a GPU.
@@ -35,6 +36,13 @@ foreach(sanitizer thread address)
     set_tests_properties(${program}_${part} PROPERTIES TIMEOUT 300
       ENVIRONMENT TSAN_OPTIONS=halt_on_error=1)
   endforeach()
+endforeach()
+
+# NCCL's other mode, in which a call reaches its stream later.
+foreach(part training failures)
+  add_test(NAME cuda_simulated_nonblocking_${part} COMMAND cuda_simulated_address ${part})
+  set_tests_properties(cuda_simulated_nonblocking_${part} PROPERTIES TIMEOUT 300
+    ENVIRONMENT FASTDP_NCCL_NONBLOCKING=1)
 endforeach()
 
 target_compile_definitions(cuda_simulated_thread PRIVATE FASTDP_THREAD_SANITIZER)

@@ -21,7 +21,7 @@ import fastdp
 from fastdp import FastdpError, Prefetcher
 from fastdp.data import prefetcher
 from fastdp.data.batches import count_samples
-from tests.gpu_mocks import Cuda, needs_gpu
+from tests.cuda.toolkit import needs_gpu
 from tests.ranks import run
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -194,36 +194,53 @@ def test_bad_arguments(arguments, message):
         Prefetcher(*arguments)
 
 
-def test_cuda_calls_come_in_a_safe_order(monkeypatch):
-    gpu = Cuda(monkeypatch)
+def behind_a_slow_gpu(rank, size):
+    """Batches are neither read before they arrive, nor overwritten while they are being read."""
+    sums = []
+    loader = [{"x": torch.full((1,), float(i)).expand(1 << 16)} for i in range(16)]
+    for batch in Prefetcher(loader, "cuda", capacity=2):
+        sums.append(batch["x"].mean())
+        torch.cuda._sleep(20_000_000)
+        sums.append(batch["x"].mean())
+    assert torch.stack(sums).tolist() == [i for i in range(16) for _ in range(2)]
 
-    def noting(describe):
-        return lambda tensor, *args, **kwargs: gpu.calls.append(describe(*args, **kwargs)) or tensor
 
-    def copy(device, non_blocking):
-        return f"copy to {device} on {gpu.current().name}, {non_blocking=}"
+def beside_a_long_step(rank, size):
+    """The copy ends while the default stream is still busy."""
+    batches = Prefetcher([torch.ones(1 << 16)], "cuda")
+    list(batches)  # the allocations of a first pass may wait for the GPU
+    torch.cuda.synchronize()
+    torch.cuda._sleep(4_000_000_000)
+    step_done = torch.cuda.current_stream().record_event()
+    list(batches)
+    batches._mover._stream.synchronize()
+    assert not step_done.query()
 
-    monkeypatch.setattr(torch.Tensor, "pin_memory", noting(lambda: "pin"))
-    monkeypatch.setattr(torch.Tensor, "to", noting(copy))
-    monkeypatch.setattr(torch.Tensor, "record_stream", noting(lambda s: f"keep for {s.name}"))
-    batches = Prefetcher([{"x": torch.ones(1)}], "cuda")
-    assert len(list(batches)) == 1
-    assert gpu.calls == [
-        "use cuda:1",
-        "copy follows main",
-        "pin",
-        "copy to cuda:1 on copy, non_blocking=True",
-        "record on copy",
-        "main waits for copy",
-        "keep for main",
-    ]
+
+def made_on_the_gpu(rank, size):
+    """A consumer on a stream of its own still waits for the loader's work."""
+    ones, target = torch.ones(4).pin_memory(), torch.zeros(4, device="cuda")
+
+    def loader():
+        torch.cuda._sleep(400_000_000)
+        yield target.copy_(ones, non_blocking=True)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert [batch.sum().item() for batch in Prefetcher(loader(), "cuda")] == [4]
+
+
+def on_another_gpu(rank, size):
+    """Pinning must not start GPU 0."""
+    (batch,) = Prefetcher([torch.ones(4)], "cuda")
+    assert batch.device.index == rank % torch.cuda.device_count()
+    assert torch._C._cuda_hasPrimaryContext(0) == (batch.device.index == 0)
 
 
 @needs_gpu
-def test_batches_are_not_overwritten_while_a_slow_gpu_reads_them():
-    sums = []
-    loader = [{"x": torch.full((1,), float(i)).expand(1 << 20)} for i in range(16)]
-    for batch in Prefetcher(loader, "cuda", capacity=2):
-        torch.cuda._sleep(20_000_000)
-        sums.append(batch["x"].mean())
-    assert torch.stack(sums).tolist() == list(range(16))
+@pytest.mark.cuda_core
+@pytest.mark.parametrize(
+    "case, ranks",
+    [(behind_a_slow_gpu, 1), (beside_a_long_step, 1), (made_on_the_gpu, 1), (on_another_gpu, 2)],
+)
+def test_on_a_gpu(case, ranks):
+    run(case, ranks, device="cuda")

@@ -1,7 +1,7 @@
 // The shared-memory transport's memory, for ranks that are threads of one process.
 #pragma once
 
-#include "cpu/memory.h"
+#include "core/host_memory.h"
 #include "cpu/shared_memory_transport.h"
 
 namespace fastdp::test {
@@ -9,7 +9,7 @@ namespace fastdp::test {
 inline cpu::SharedMemoryTransport::Memory memory_for_threads(const Plan& plan) {
   const auto share = [&](int64_t bytes) {
     std::vector<Buffer> buffers;
-    for (int rank = 0; rank < plan.ranks; ++rank) buffers.push_back(cpu::map_private(bytes));
+    for (int rank = 0; rank < plan.ranks; ++rank) buffers.push_back(map_private(bytes));
     return buffers;
   };
   return {PeerArenas::make(plan, share), share(cpu::SharedMemoryTransport::control_bytes(plan)),

@@ -1,7 +1,8 @@
 // The stand-in for NCCL's interface, for fastdp and for torch's "nccl" process groups. It keeps the
 // habits that matter to a caller:
 //   on a non-blocking communicator, a call reaches its stream only at a later poll;
-//   unlike calls on two ranks wait for ever, and so does a call whose peer has been lost;
+//   a blocking one waits while its queue is full, and connects when an algorithm is first used;
+//   different calls on two ranks wait for ever, and so does a call whose peer has been lost;
 //   an abort ends such a wait with garbage, and loses what was still being sent.
 #include <algorithm>
 #include <cstring>
@@ -9,12 +10,12 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <set>
 #include <utility>
 
 #include "cuda/nccl_api.h"
 #include "cuda/simulation/collectives.h"
-#include "cuda/simulation/simulation.h"
-#include "native/check.h"
+#include "cuda/simulation/runtime.h"
 
 using namespace simulation;
 using fastdp::cuda::nccl::Config;
@@ -24,6 +25,7 @@ using fastdp::cuda::nccl::UniqueId;
 namespace {
 
 constexpr Result kInvalidArgument{4}, kInvalidUsage{5}, kRemoteError{6};
+constexpr size_t kSmallBytes = 4096;
 constexpr std::chrono::microseconds kPoll{100};
 
 // The part of a communicator that its queued work keeps alive.
@@ -51,6 +53,7 @@ struct Comm {
   bool blocking;
   std::mutex mutex = {};  // torch polls from another thread
   std::vector<Launch> unlaunched = {};
+  std::set<std::pair<Kind, bool>> connected = {};  // an algorithm for small, and one for large
   std::minstd_rand dice{std::random_device{}()};
 };
 
@@ -65,11 +68,24 @@ void put_on_streams(Comm& comm) {
   }
 }
 
+// False after an abort, which has also freed the communicator.
+bool wait_for_room(const std::shared_ptr<Endpoint> endpoint) {
+  while (endpoint->launched - endpoint->finished >= settings.nccl_queue_depth) {
+    std::this_thread::sleep_for(kPoll);
+  }
+  return !endpoint->network.is_aborted();
+}
+
 Result launch_group() {
   Result result = Result::kSuccess;
   for (auto& [comm, launch] : std::exchange(grouped, {})) {
     totals.nccl_launches.fetch_add(1, std::memory_order_relaxed);
+    if (comm->blocking && !wait_for_room(comm->endpoint)) return kInvalidUsage;
     const std::lock_guard lock(comm->mutex);
+    for (const Call& call : launch.calls) {
+      const bool is_large = call.bytes() > kSmallBytes;
+      if (comm->connected.emplace(call.kind, is_large).second) count_blocking_call();
+    }
     CHECK(comm->unlaunched.empty(), "an NCCL call was made while the last was still in progress");
     comm->unlaunched.push_back(std::move(launch));
     if (comm->blocking) {

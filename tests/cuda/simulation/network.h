@@ -26,6 +26,7 @@ class Network {
 
   // Ends our waits, and loses what we have sent that has not arrived.
   void abort();
+  bool is_aborted() const { return aborted_; }
   // Whether an exchange has waited for a rank that has aborted, closed its end or exited.
   bool has_lost_a_rank() const { return lost_; }
 

@@ -13,13 +13,14 @@
 namespace simulation {
 
 // Each starts from the environment if that has it: `lag_us` from FASTDP_SIMULATED_LAG_US.
-#define FASTDP_SIMULATION_SETTINGS(X)                                                          \
-  X(gpus, 8)                                                                                   \
-  X(threads_per_block, 4)                                                                      \
-  X(lag_us, 0)             /* queued work starts no sooner than this after it was queued */    \
-  X(gpu_refusing_ipc, -1)  /* it cannot open another's memory */                               \
-  X(gpu_with_dead_ipc, -1) /* its mappings open, but reach nobody's memory */                  \
-  X(network_delay_us, 0)   /* of what rank 0 sends. An abort loses what is still on its way */ \
+#define FASTDP_SIMULATION_SETTINGS(X)                                                           \
+  X(gpus, 8)                                                                                    \
+  X(threads_per_block, 4)                                                                       \
+  X(lag_us, 0)              /* queued work starts no sooner than this after it was queued */    \
+  X(gpu_refusing_ipc, -1)   /* it cannot open another's memory */                               \
+  X(gpu_with_dead_ipc, -1)  /* its mappings open, but reach nobody's memory */                  \
+  X(network_delay_us, 0)    /* of what rank 0 sends. An abort loses what is still on its way */ \
+  X(nccl_queue_depth, 1024) /* with this many unfinished, a blocking launch waits */            \
   X(nccl_reports_lost_ranks, 1) /* as over sockets. Over NVLink, NCCL just waits */
 
 // What a test may change, while no stream is busy.

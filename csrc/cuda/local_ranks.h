@@ -4,33 +4,33 @@
 
 #include <string>
 
-#include "cpu/memory.h"
+#include "core/host_memory.h"
 
 namespace fastdp::cuda {
 
-class Neighbours {
+class LocalRanks {
  public:
   // Collective. Throws UnavailableError on every rank unless all are on one machine.
-  explicit Neighbours(const Group& group);
+  explicit LocalRanks(const Group& group);
 
   // This rank will signal no more. Only the first call counts. `reason` is "" if nothing failed.
   void leave(const std::string& reason) noexcept;
   bool has_left(int rank) const;
   // For a rank that has left: a message that says why.
-  std::string farewell(int rank) const;
+  std::string explain_departure(int rank) const;
 
   // Counts our mappings of the others' GPU memory.
   void add_imports(int change);
   bool others_have_imports() const;
 
  private:
-  struct Notice;
+  struct RankState;
 
-  Notice& notice(int rank) const;
+  RankState& state_of(int rank) const;
   bool has_exited(int rank) const;
 
   int rank_;
-  cpu::SharedSegments segments_;
+  SharedSegments segments_;
 };
 
 }  // namespace fastdp::cuda

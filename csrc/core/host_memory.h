@@ -7,7 +7,7 @@
 #include "core/device.h"
 #include "core/group.h"
 
-namespace fastdp::cpu {
+namespace fastdp {
 
 // Zeroed.
 Buffer map_private(int64_t bytes);
@@ -45,4 +45,4 @@ class SharedSegments {
   std::vector<Buffer> buffers_;
 };
 
-}  // namespace fastdp::cpu
+}  // namespace fastdp

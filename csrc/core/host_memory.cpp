@@ -1,4 +1,4 @@
-#include "cpu/memory.h"
+#include "core/host_memory.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-namespace fastdp::cpu {
+namespace fastdp {
 namespace {
 
 [[noreturn]] void throw_errno(const std::string& what) {
@@ -102,4 +102,4 @@ bool SharedSegments::is_held_by(int rank) const {
   return fcntl(files_[rank].get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-}  // namespace fastdp::cpu
+}  // namespace fastdp
