@@ -74,7 +74,8 @@ class Job:
         )
         # After a fall-back, the test would pass without having run what it names.
         if self.setting.transport != "auto":
-            assert fused.stats()["transport"] in (self.setting.transport, "none")
+            if self.setting.transport != "auto" and fused.stats()["world_size"] > 1:
+            assert fused.stats()["transport"] == self.setting.transport
         return fused
 
     def randn(self, *shape):
