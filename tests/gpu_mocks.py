@@ -5,15 +5,7 @@ import threading
 from types import SimpleNamespace
 
 import pynvml
-import pytest
 import torch
-
-import fastdp
-
-needs_gpu = pytest.mark.skipif(
-    not (fastdp._C.cuda_build() and torch.cuda.is_available()),
-    reason="needs a GPU, and a build with CUDA",
-)
 
 
 class Cuda:

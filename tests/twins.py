@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fastdp
+from tests.cuda.toolkit import needs_gpu
 from tests.ranks import run
 
 
@@ -35,14 +36,10 @@ SETTINGS = [
 
 def settings(wanted=lambda setting: True):
     """Parametrizes a test's `setting`."""
-    reason = "needs a GPU" if fastdp._C.cuda_build() else "fastdp was built without CUDA"
-    no_gpu = pytest.mark.skipif(
-        not (fastdp._C.cuda_build() and torch.cuda.is_available()), reason=reason
-    )
     return pytest.mark.parametrize(
         "setting",
         [
-            pytest.param(s, id=str(s), marks=[no_gpu] if s.device == "cuda" else [])
+            pytest.param(s, id=str(s), marks=[needs_gpu] if s.device == "cuda" else [])
             for s in SETTINGS
             if wanted(s)
         ],

@@ -109,6 +109,8 @@ void bind_transports(py::module_& module) {
              "communicator"_a, WithoutGil());
   module.def("cuda_build", cuda::build_description);
   module.def("cuda_device", cuda::make_device, "gpu"_a, "group"_a, WithoutGil());
+  module.def("cuda_stream_state", cuda::stream_state, "device"_a);
+  module.def("cuda_rank_has_left", cuda::rank_has_left, "device"_a, "reason"_a);
   module.def("nccl_communicator", cuda::make_nccl_communicator, "device"_a, "group"_a,
              WithoutGil());
   module.def("cuda_peer_transport", cuda::make_peer_transport, "device"_a, "plan"_a, "group"_a,

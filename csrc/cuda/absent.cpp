@@ -21,7 +21,7 @@ std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device>, co
   refuse();
 }
 
-Seconds stalled_for(const std::shared_ptr<Device>&) { refuse(); }
+std::pair<double, std::string> stream_state(const std::shared_ptr<Device>&) { refuse(); }
 
 void rank_has_left(const std::shared_ptr<Device>&, const std::string&) { refuse(); }
 

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "core/collective_transport.h"
 
@@ -20,8 +21,11 @@ std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> dev
                                                      const Group& group);
 
 // NCCL may never notice that a rank has gone, and cannot say which. These let another thread find
-// out and tell `device`: see the Watchdog's methods of the same names.
-Seconds stalled_for(const std::shared_ptr<Device>& device);
+// out: see fastdp/parallel/cluster/liveness.py.
+
+// The seconds for which the stream has waited for a collective, and its failure or "".
+std::pair<double, std::string> stream_state(const std::shared_ptr<Device>& device);
+// See Watchdog::rank_has_left.
 void rank_has_left(const std::shared_ptr<Device>& device, const std::string& reason);
 
 // Collective. Throws UnavailableError on every rank unless all can reach each other's memory.

@@ -158,8 +158,9 @@ std::shared_ptr<Device> make_device(int gpu, const Group& group) {
   return std::make_shared<CudaDevice>(gpu, group);
 }
 
-Seconds stalled_for(const std::shared_ptr<Device>& device) {
-  return CudaDevice::from(device)->watchdog()->stalled_for();
+std::pair<double, std::string> stream_state(const std::shared_ptr<Device>& device) {
+  const std::shared_ptr<Watchdog> watchdog = CudaDevice::from(device)->watchdog();
+  return {watchdog->stalled_for().count(), watchdog->failure_message()};
 }
 
 void rank_has_left(const std::shared_ptr<Device>& device, const std::string& reason) {

@@ -95,6 +95,8 @@ std::exception_ptr Watchdog::failure() {
                                : std::make_exception_ptr(TrainingError(message));
 }
 
+std::string Watchdog::failure_message() { return aborted_ ? message_of(failure()) : ""; }
+
 void Watchdog::check() {
   if (!has_failed()) return;
   raised_ = true;

@@ -52,6 +52,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void rank_has_left(const std::string& reason);
 
   bool has_failed() const;
+  // Empty until the links have been aborted.
+  std::string failure_message();
   // Throws the first failure, if any.
   void check();
   // Halts the device and aborts the links, for good. A kernel's fault overrides `error`.

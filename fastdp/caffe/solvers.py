@@ -156,6 +156,9 @@ def _prepare_process(rank: int, device: torch.device) -> None:
     """Undoes what a forked process inherits, and a rank must not have."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # torch rebuilds its thread pool at the first use after a fork, without a lock. That must not be
+    # left to autograd, whose threads, one for each GPU, would all try at once and abort.
+    torch.set_num_threads(torch.get_num_threads())
     # Every fork begins with its parent's generators, and would draw the same dropout masks.
     if rank:
         randomness.seed((torch.initial_seed() + rank) % 2**63)

@@ -68,7 +68,7 @@ def test_dlbs_from_its_own_ranks_has_nothing_else_on_stdout(net):
 @pytest.mark.slow
 def test_json_under_torchrun_is_printed_once():
     words = "--nproc-per-node=2 -m fastdp bench --model many-small --steps 2 --format json"
-    result = json.loads(python(*TORCHRUN, *words.split()).stdout)
+    result = json.loads(python(*TORCHRUN, *words.split(), CUDA_VISIBLE_DEVICES="").stdout)
     assert (result["version"], result["ranks"], result["batch_size"]) == (1, 2, 8)
     assert result["engine"] == {"transport": "peer", "shard": True, "overlap": "reduce"}
     row = result["contenders"]["fastdp"]

@@ -269,6 +269,7 @@ void check_destructors_never_hang() {
 }  // namespace
 
 void test_failures() {
+  simulation::settings.nccl_reports_lost_ranks = true;
   for (const Way way : ways()) {
     check_disagreement(way);
     check_different_calls(way);
@@ -285,7 +286,6 @@ void test_failures() {
 void test_lifetimes() {
   check_destructors_never_hang();  // first: it counts everything that is alive
   check_weights_outlive_engine();
-  simulation::settings.nccl_reports_lost_ranks = false;
   for (const Way way : ways()) check_leaving(way);
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fastdp
+from tests.cuda.simulation import SIMULATED, needs_hardware
 from tests.cuda.toolkit import needs_gpu
 from tests.twins import assert_close, weights
 
@@ -33,6 +34,8 @@ def sgd(model):
 @pytest.mark.parametrize("skew", [0, 1])
 def test_foreign_arrays_drive_the_kernel_through_dlpack(device, skew):
     """CuPy's on a GPU, NumPy's on a CPU. A skew of one element leaves them unaligned."""
+    if device == "cuda" and SIMULATED:
+        pytest.skip("needs a real GPU: the simulation lacks CuPy's kernels")
     arrays = pytest.importorskip("cupy" if device == "cuda" else "numpy")
     count = 100_003
     weight = arrays.linspace(-1, 1, count + 2, dtype=arrays.float32)
@@ -87,6 +90,7 @@ def test_training_on_a_busy_stream_of_the_scripts_own(device, overlap):
 
 
 @needs_gpu
+@needs_hardware("CUDA graphs")
 def test_graph_capture_is_refused():
     model = mlp("cuda")
     optimizer = sgd(model)

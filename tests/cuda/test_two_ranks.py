@@ -1,9 +1,62 @@
-"""What only a GPU has: a host that runs ahead. The rest of the suite takes the device as well."""
+"""What only a GPU has: a host that runs ahead, and NCCL. The other tests take the device as well.
+
+The `cuda_core` tests here are a short tour of the whole CUDA path.
+"""
+
+import copy
+import io
+import os
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 
-from tests.twins import run_fused, settings
+import fastdp
+from fastdp import torch_compat
+from tests.cuda.simulation import SIMULATED, blocking_calls, configure, needs_simulation
+from tests.cuda.toolkit import needs_gpu
+from tests.programs import python
+from tests.twins import Job, Setting, assert_close, compare, run_fused, saved_state, settings
+from tests.twins import weights as weights_of
+
+on_gpus = settings(lambda setting: setting.device == "cuda")
+
+
+def trains_saves_and_resumes(job):
+    """With BatchNorm, clipping, the Prefetcher and each `overlap`."""
+    results = {}
+    for overlap in ("none", "reduce", "update"):
+        job.options["overlap"] = overlap
+        layers = nn.Linear(8, 33), nn.BatchNorm1d(33), nn.Tanh(), nn.Linear(33, 3)
+        plain = nn.Sequential(*layers)
+        spare = copy.deepcopy(plain)
+
+        def train(model, optimizer, clip=overlap != "update"):
+            for inputs in fastdp.Prefetcher([job.randn(5, 8).cpu() for _ in range(2)], "cuda"):
+                optimizer.zero_grad()
+                (model(inputs) - 1).square().mean().backward()
+                if clip:
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+
+        model, optimizer = job.start(model=plain)
+        train(model, optimizer)
+        results[overlap, "state"] = copy.deepcopy(saved_state(optimizer))
+        torch.save((model.state_dict(), optimizer.state_dict()), file := io.BytesIO())
+        file.seek(0)
+        model, optimizer = job.start(model=spare)
+        for target, saved in zip((model, optimizer), torch.load(file), strict=True):
+            target.load_state_dict(saved)
+        train(model, optimizer)
+        results[overlap] = results["weights"] = weights_of(model)
+    return results
+
+
+@pytest.mark.cuda_core
+@on_gpus
+def test_each_overlap_trains_saves_and_resumes_as_ddp_does(setting):
+    compare(trains_saves_and_resumes, setting)
 
 
 def steps_behind_a_busy_gpu(job):
@@ -20,6 +73,10 @@ def steps_behind_a_busy_gpu(job):
     for _ in range(3):
         step()
     torch.cuda.synchronize()
+    if SIMULATED:  # where torch's own operators wait for their stream, so count the other waits
+        before = blocking_calls()
+        step()
+        return blocking_calls() > before
     torch.cuda._sleep(4_000_000_000)  # cycles: seconds, where queuing a step takes milliseconds
     asleep = torch.cuda.Event()
     asleep.record()
@@ -31,7 +88,111 @@ def steps_behind_a_busy_gpu(job):
     return waited
 
 
-@settings(lambda setting: setting.device == "cuda")
+@pytest.mark.cuda_core
+@on_gpus
 @pytest.mark.parametrize("overlap", ["reduce", "update"])
 def test_a_steady_step_never_waits_for_the_gpu(setting, overlap):
     assert run_fused(steps_behind_a_busy_gpu, setting, overlap=overlap) == [False, False]
+
+
+def beside_the_scripts_own_nccl_group(job):
+    """As under torchrun, where the set-up also goes through torch's NCCL."""
+    nccl = dist.new_group(backend="nccl")
+    job.options["process_group"] = nccl
+    model, optimizer = job.start(process_group=nccl)
+    totals = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = job.loss(model)
+        totals.append(loss.detach().clone())
+        dist.all_reduce(totals[-1], group=nccl, async_op=True).wait()
+        loss.backward()
+        optimizer.step()
+    return {"weights": weights_of(model), "losses": torch.stack(totals)}
+
+
+@pytest.mark.cuda_core
+@settings(lambda s: s.device == "cuda" and s.shard == (s.transport == "peer"))
+def test_a_script_with_its_own_nccl_group(setting):
+    compare(beside_the_scripts_own_nccl_group, setting)
+
+
+def keeps_old_gradients(job, can_move_storage):
+    torch_compat.CAN_MOVE_STORAGE &= can_move_storage
+    model, optimizer = job.start()
+    kept = []
+    job.train(model, optimizer, 3, lambda: kept.append([p.grad for p in model.parameters()]))
+    return {"weights": weights_of(model), "kept": kept}
+
+
+@needs_gpu
+@pytest.mark.cuda_core
+@pytest.mark.parametrize("can_move_storage", [True, False])
+def test_gradients_that_a_script_keeps_stay_whole_on_old_and_new_torch(can_move_storage):
+    """Without `_swap_data_ptr_`, `.grad` cannot be a view of its bucket, and is copied back."""
+    compare(keeps_old_gradients, Setting("cuda", "nccl", False), can_move_storage)
+
+
+SPAWNED = """
+import os, torch, fastdp
+
+def train(rank, size):
+    torch.manual_seed(rank)
+    model = torch.nn.Linear(4, 2).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    start = torch.Generator().manual_seed(0)
+    first = torch.nn.init.kaiming_uniform_(torch.empty(2, 4), a=5**0.5, generator=start)
+    model = fastdp.fuse(model, optimizer)
+    model(torch.full((4,), float(rank)).cuda()).sum().backward()
+    optimizer.step()
+    assert model.stats()["transport"] == "nccl"
+    torch.testing.assert_close(model.module.weight.cpu(), first - 0.5)
+
+if __name__ == "__mp_main__" and torch.cuda.device_count() == 1:
+    os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL allows one rank per host and GPU
+if __name__ == "__main__":
+    fastdp.spawn(train, world_size=2)
+"""
+
+
+@needs_gpu
+@pytest.mark.cuda_core
+def test_spawned_ranks_start_from_rank_0s_weights_and_average(tmp_path):
+    (script := tmp_path / "train.py").write_text(SPAWNED)
+    python(script, NCCL_SOCKET_IFNAME="lo")
+
+
+def with_broken_ipc(job):
+    configure(gpu_with_dead_ipc=1)
+    with pytest.raises(AssertionError):  # a test that asks for "peer" does not pass on "nccl"
+        job.start()
+    model = job.mlp()
+    fused = fastdp.fuse(model, torch.optim.SGD(model.parameters()), transport="peer")
+    return fused.stats()["transport"]
+
+
+@needs_simulation
+def test_peer_falls_back_to_nccl_if_ipc_does_not_work():
+    assert run_fused(with_broken_ipc, Setting("cuda", "peer", True)) == ["nccl", "nccl"]
+
+
+def with_a_variable(job, name):
+    os.environ[name] = "many"
+    with pytest.raises(fastdp.FastdpError, match=f"{name} is 'many'. Set it to a whole number"):
+        job.start()
+    os.environ[name] = "1"
+    results = []
+    for fused in (False, True):
+        twin = Job(job.rank, job.world_size, job.setting, fused)
+        model, optimizer = twin.start()
+        twin.train(model, optimizer, 2)
+        results.append(weights_of(model))
+    assert_close(*results)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "transport, name", [("nccl", "FASTDP_NCCL_NONBLOCKING"), ("peer", "FASTDP_PEER_BLOCKS")]
+)
+def test_tuning_variables_change_no_result_and_are_checked(transport, name):
+    run_fused(with_a_variable, Setting("cuda", transport, True), name)

@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 needs_cuda_build = pytest.mark.skipif(not _C.cuda_build(), reason="fastdp was built without CUDA")
 needs_gpu = pytest.mark.skipif(
-    not (_C.cuda_build() and torch.cuda.is_available()), reason="needs a GPU and a CUDA build"
+    not (_C.cuda_build() and torch.cuda.is_available()),
+    reason="needs a GPU and a CUDA build, or `make test-cuda`, which simulates them",
 )
 
 

@@ -11,7 +11,9 @@ import fastdp
 from fastdp import _C
 from fastdp.cli import main
 from fastdp.monitor import environment
-from tests.gpu_mocks import mock_nvml, needs_gpu
+from tests.cuda.simulation import needs_hardware
+from tests.cuda.toolkit import needs_gpu
+from tests.gpu_mocks import mock_nvml
 
 
 @pytest.fixture
@@ -86,6 +88,7 @@ def test_a_broken_installation_is_described_and_not_raised(monkeypatch, cuda_bui
 
 
 @needs_gpu
+@needs_hardware("NVML")
 def test_a_real_gpu():
     found = fastdp.environment()
     assert torch.cuda.get_device_name() in [gpu["name"] for gpu in found["gpus"]]

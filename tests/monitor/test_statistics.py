@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fastdp
 from fastdp import FastdpError, Monitor
 from fastdp.monitor import delivery, monitor, records
-from tests.gpu_mocks import needs_gpu
+from tests.cuda.toolkit import needs_gpu
 from tests.monitor import loops
 from tests.ranks import run
 

@@ -9,6 +9,7 @@ import torch
 from fastdp import _C
 from fastdp.errors import FastdpError, InputError, UnavailableError
 from fastdp.parallel.cluster.gloo import GlooCommunicator
+from fastdp.parallel.cluster.liveness import watch_for_lost_ranks
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.options import Options
@@ -40,6 +41,7 @@ class _Link:
     @functools.cached_property
     def communicator(self) -> _C.Communicator:
         if self.on_gpu:
+            watch_for_lost_ranks(self.ranks, self.device, self)
             return _C.nccl_communicator(self.device, self.ranks.native())
         return _C.Communicator(GlooCommunicator(self.ranks))
 

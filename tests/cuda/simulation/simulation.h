@@ -21,7 +21,7 @@ namespace simulation {
   X(gpu_with_dead_ipc, -1)  /* its mappings open, but reach nobody's memory */                  \
   X(network_delay_us, 0)    /* of what rank 0 sends. An abort loses what is still on its way */ \
   X(nccl_queue_depth, 1024) /* with this many unfinished, a blocking launch waits */            \
-  X(nccl_reports_lost_ranks, 1) /* as over sockets. Over NVLink, NCCL just waits */
+  X(nccl_reports_lost_ranks, 0) /* 1 as over sockets. Over NVLink, NCCL just waits */
 
 // What a test may change, while no stream is busy.
 struct Settings {
