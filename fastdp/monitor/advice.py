@@ -108,7 +108,8 @@ def _communication(found: Found, run: Run) -> tuple[str, str]:
 def _update(found: Found, run: Run) -> tuple[str, str]:
     start = run.first.start
     shares_gradients = start["world_size"] > 1 and "averaging" not in start["engine"]
-    unfused = [o["class"] for o in start.get("optimizers", []) if not o["fused"]]
+    optimizers = _last(run).get("optimizers") or start.get("optimizers", [])
+    unfused = [o["class"] for o in optimizers if not o["fused"]]
     change = "Update less often per sample, with a bigger batch or by accumulating"
     if unfused:
         change = f"Use SGD, Adam or AdamW, which fastdp fuses, in place of {printable(unfused[0])}"

@@ -90,10 +90,6 @@ class Monitor:
             | (
                 {"averaging": averager.settings.every} if (averager := coordinator.averager) else {}
             ),
-            "optimizers": [
-                {"class": type(adopted.optimizer).__name__, "fused": adopted.rule is not None}
-                for adopted in coordinator.optimizers
-            ],
             "environment": environment.describe() if ranks.rank else environment.environment(),
             "model": _describe(named),
             "config": records.plain(dict(config or {})),
@@ -101,7 +97,7 @@ class Monitor:
         head = {"run": run, "rank": ranks.rank}
         self._recorder = recorder = Recorder(coordinator, named, head, channel.send, sampler)
         recorder.step, recorder.interval, recorder.wants_norms = first_step, interval, norms
-        recorder.emit("start", first_step, start)
+        recorder.emit("start", first_step, start | {"optimizers": recorder.describe_optimizers()})
         self._scores: Scalars | None = None
         self._channel, self._sampler = channel, sampler
         channel.thread.start()

@@ -8,6 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from fastdp import _C, torch_compat
 from fastdp.data.batches import count_samples
@@ -55,6 +60,8 @@ class Recorder:
         self._sampler = sampler
         self._steps_seen = 0
         self._between_steps = True
+        # Inside `optimizer.step()`, whose closure may run the forward and backward passes.
+        self._in_update = False
         self._norms: Norms | None = None
         self._device, native = coordinator.backend.device, coordinator.backend.native_device
         on_cpu = isinstance(native, _C.CpuDevice)
@@ -65,10 +72,11 @@ class Recorder:
         if coordinator.backend.ranks.size == 1:
             self._reduction_part = "update" if coordinator.overlap == "update" else "backward"
 
-        optimizers = [adopted.optimizer for adopted in coordinator.optimizers]
-        self._optimizers = optimizers
-        self._handles = [o.register_step_pre_hook(self._before_update) for o in optimizers]
-        self._handles += [o.register_step_post_hook(self._after_update) for o in optimizers]
+        # These hooks see every optimizer, since the model may adopt one only when it first steps.
+        self._handles = [
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        ]
         coordinator.observer = self
         if coordinator.averager:
             coordinator.averager.phase = self.phase
@@ -151,27 +159,44 @@ class Recorder:
     def _before_reduction(self) -> None:
         self.timeline.switch(self._reduction_part)
         # The engine's own callback is next in line, and this one goes behind it.
-        torch_compat.at_end_of_backward(functools.partial(self.timeline.switch, "other"))
+        torch_compat.at_end_of_backward(
+            functools.partial(self.timeline.switch, "update" if self._in_update else "other")
+        )
 
     @torch_compat.never_compiled
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in self._optimizers():
+            return
+        self._in_update = True
         self._begin_step()
         if not self._in_phase:
             self.timeline.switch("update")
 
     @torch_compat.never_compiled
-    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in (optimizers := self._optimizers()):
+            return
+        self._in_update = False
         if not self._in_phase:
             self.timeline.switch("other")
-        if optimizer is not self._optimizers[-1]:
+        if optimizer is not optimizers[-1]:
             return
         self.step += 1
         self._steps_seen += 1
         self.current.steps += 1
-        self.current.lr = self._optimizers[0].param_groups[0].get("lr")
+        self.current.lr = optimizers[0].param_groups[0].get("lr")
         self._between_steps = True
         if self._norms:
             self.current.norms, self._norms = self._norms.after_update(), None
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [adopted.optimizer for adopted in self._coordinator.optimizers]
+
+    def describe_optimizers(self) -> list[Record]:
+        return [
+            {"class": type(adopted.optimizer).__name__, "fused": adopted.rule is not None}
+            for adopted in self._coordinator.optimizers
+        ]
 
     def _end_interval(self) -> None:
         ended = self.current
@@ -185,6 +210,7 @@ class Recorder:
             "samples_per_second": ended.samples / seconds if ended.samples else None,
             "queue_depth": sum(ended.depths) / len(ended.depths) if ended.depths else None,
             "loader": self._loader,
+            "optimizers": self.describe_optimizers(),
             "memory_bytes": environment.resident_bytes(),
         }
         if self._sampler:

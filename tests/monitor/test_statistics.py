@@ -258,3 +258,16 @@ def test_a_gpu_is_timed_without_a_sync(tmp_path):
     assert sum(record["split"].values()) == pytest.approx(record["seconds"], rel=0.05)
     assert record["split"]["other"] > 0.9 and record["gpu"]["peak_memory_bytes"] > 0
     assert record["scalars"]["loss"] > 0 and record["norms"]["update"]["first.bias"] > 0
+
+
+def test_only_the_models_own_optimizer_counts_and_its_closure_is_split(tmp_path):
+    model, optimizer = loops.fused(loops.Model(lambda part: 0.02))
+    stranger = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    with Monitor(model, tmp_path, interval=2):
+        for _ in range(2):
+            optimizer.step(lambda: (model(torch.ones(8)).sum().backward(), time.sleep(0.03)))
+            stranger.step()
+    (record,) = lines(tmp_path, "interval")
+    assert (record["steps"], record["optimizers"]) == (2, [{"class": "SGD", "fused": True}])
+    least = {"forward": 0.04, "backward": 0.04, "update": 0.06}
+    assert all(record["split"][part] >= seconds for part, seconds in least.items())
