@@ -22,7 +22,7 @@ _SCALARS = {
 
 def message_classes(
     messages: Mapping[str, Mapping[int, tuple[str, Any]]],
-    enums: Mapping[str, Sequence[str]] | None = None,
+    enums: Mapping[str, Sequence[str] | Mapping[int, str]] | None = None,
 ) -> dict[str, Any]:
     """Makes a class for each message, which is given as {number: (name, kind)}.
 
@@ -30,8 +30,9 @@ def message_classes(
     """
     file = descriptor_pb2.FileDescriptorProto(name="caffe.proto", syntax="proto2")
     for enum_name, values in (enums or {}).items():
-        enum = file.enum_type.add(name=enum_name)
-        for number, value in enumerate(values):
+        # Each in a scope of its own, or no two could have a value of the same name.
+        enum = file.message_type.add(name=enum_name).enum_type.add(name="Value")
+        for number, value in values.items() if isinstance(values, Mapping) else enumerate(values):
             enum.value.add(name=value, number=number)
     for message_name, fields in messages.items():
         message = file.message_type.add(name=message_name)
@@ -46,7 +47,7 @@ def message_classes(
                 field.type = _SCALARS[kind]
             else:
                 field.type = _Field.TYPE_MESSAGE if kind in messages else _Field.TYPE_ENUM
-                field.type_name = f".{kind}"
+                field.type_name = f".{kind}" if kind in messages else f".{kind}.Value"
     # A pool of our own can't clash with a real caffe_pb2 in the same process.
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)

@@ -1,5 +1,6 @@
 """What is timed: a model that returns its loss, and one batch that it gets in every step."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastdp import netfile
 from fastdp.bench.models import MODELS
 from fastdp.data.batches import map_leaves
 from fastdp.errors import InputError
 from fastdp.messages import did_you_mean, quoted
+from fastdp.netfile.batches import Batches
+from fastdp.netfile.graph import Graph, Result
+from fastdp.netfile.layers.losses import Accuracy, SoftmaxWithLoss
 from fastdp.solver import python_net
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
@@ -37,13 +42,27 @@ class _NetLoss(nn.Module):
         return loss
 
 
+class _GraphLoss(nn.Module):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, batch: Any) -> Tensor:
+        result: Result = self.graph(batch)
+        if result.loss is not None:
+            return result.loss
+        return torch.stack([top.float().mean() for top in result.outputs.values()]).sum()  # deploy
+
+
 def check(name: str) -> None:
     if name.endswith(".py"):
         python_net.find(SolverConfig(net=name))
+    elif name not in MODELS and (os.path.isfile(name) or "." in name):
+        netfile.load(name)
     elif name not in MODELS:
         raise InputError(
             f"There is no model {quoted(name)}.{did_you_mean(name, MODELS)} Pass one of "
-            f"{', '.join(MODELS)}, or a Python net file."
+            f"{', '.join(MODELS)}, or a net file."
         )
 
 
@@ -54,6 +73,10 @@ def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.d
     if name in MODELS:
         known, size = MODELS[name], batch_size or MODELS[name].batch_size
         workload = Workload(known.title, known.build(), known.batch(size), size)
+    elif not name.endswith(".py"):
+        graph = netfile.load(name)
+        batch, size = _resized(_first_batch(graph, rank, world_size), batch_size)
+        workload = Workload(graph.name or "Net", _GraphLoss(graph), batch, size)
     else:
         net = python_net.build(SolverConfig(net=name), rank, world_size)
         batch, size = _resized(next(iter(net.train), None), batch_size)
@@ -69,6 +92,14 @@ def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.d
         torch.distributed.broadcast(same, 0)
         tensor.detach().copy_(same)
     return workload
+
+
+def _first_batch(graph: Graph, rank: int, world_size: int) -> dict[str, Tensor]:
+    batch = Batches(graph, rank, world_size).next()
+    # Labels are floats in Caffe, and a smaller float type would round them.
+    classifiers = (layer for layer in graph.layers if isinstance(layer, SoftmaxWithLoss | Accuracy))
+    labels = {layer.bottoms[1] for layer in classifiers}
+    return {name: x.long() if name in labels else x for name, x in batch.items()}
 
 
 def _resized(batch: Any, wanted: int | None) -> tuple[Any, int]:

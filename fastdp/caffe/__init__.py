@@ -1,9 +1,10 @@
-"""pycaffe's calls for training on several devices: `import fastdp.caffe as caffe`.
+"""pycaffe's nets, solvers and calls for several devices: `import fastdp.caffe as caffe`.
 
 docs/pycaffe.md lists what differs from Caffe.
 """
 
 from fastdp.caffe.nccl import NCCL
+from fastdp.caffe.net import Net
 from fastdp.caffe.process import (
     Timer,
     init_log,
@@ -12,8 +13,11 @@ from fastdp.caffe.process import (
     set_mode_cpu,
     set_mode_gpu,
     set_multiprocess,
+    set_random_seed,
     set_solver_count,
     set_solver_rank,
+    solver_count,
+    solver_rank,
 )
 from fastdp.caffe.solvers import (
     AdaDeltaSolver,
@@ -24,13 +28,19 @@ from fastdp.caffe.solvers import (
     SGDSolver,
     get_solver,
 )
+from fastdp.netfile.layers.python import TEST, TRAIN
+from fastdp.netfile.layers.python import UserLayer as Layer
 
 __all__ = [
     "NCCL",
+    "TEST",
+    "TRAIN",
     "AdaDeltaSolver",
     "AdaGradSolver",
     "AdamSolver",
+    "Layer",
     "NesterovSolver",
+    "Net",
     "RMSPropSolver",
     "SGDSolver",
     "Timer",
@@ -41,6 +51,9 @@ __all__ = [
     "set_mode_cpu",
     "set_mode_gpu",
     "set_multiprocess",
+    "set_random_seed",
     "set_solver_count",
     "set_solver_rank",
+    "solver_count",
+    "solver_rank",
 ]

@@ -8,6 +8,7 @@ import torch
 
 from fastdp import clock
 from fastdp.errors import InputError
+from fastdp.parallel.cluster import torchrun
 from fastdp.parallel.cluster.devices import checked_gpus
 from fastdp.solver.log import stamped
 
@@ -18,6 +19,7 @@ class Settings:
     gpu: int = 0
     count: int = 1
     rank: int = 0
+    seed: int = 0
 
     def device(self) -> torch.device:
         if not self.on_gpu:
@@ -48,6 +50,20 @@ def set_solver_count(count: int) -> None:
 
 def set_solver_rank(rank: int) -> None:
     settings.rank = _at_least(0, rank, "set_solver_rank")
+
+
+def solver_count() -> int:
+    """Also under `fastdp train`, for Python layers that read their own data."""
+    return settings.count if settings.count > 1 else torchrun.rank_and_size()[1]
+
+
+def solver_rank() -> int:
+    return settings.rank if settings.count > 1 else torchrun.rank_and_size()[0]
+
+
+def set_random_seed(seed: int) -> None:
+    settings.seed = _at_least(0, seed, "set_random_seed")
+    torch.manual_seed(seed)
 
 
 def set_multiprocess(value: bool) -> None:

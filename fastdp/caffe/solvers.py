@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 from fastdp.caffe.nccl import NCCL
-from fastdp.caffe.net import CaffeNet
 from fastdp.caffe.process import settings
+from fastdp.caffe.solver_nets import TestNetFile, TrainNet, TrainNetFile
 from fastdp.errors import InputError, TrainingError
+from fastdp.netfile.graph import Graph
 from fastdp.parallel.cluster.launch import join_local_group
 from fastdp.parallel.cluster.waiting import collective_error
-from fastdp.solver import python_net, randomness
+from fastdp.solver import caffe_net, loading, randomness
 from fastdp.solver.checkpoint import snapshot
 from fastdp.solver.config import SolverConfig, checks
 from fastdp.solver.config.fields import CHOICES
@@ -27,7 +28,7 @@ from fastdp.tensors import overwrite_through
 class CaffeSolver(Solver):
     """Local to its process until `NCCL(solver, uid)`, which a solver that is alone can skip."""
 
-    net: CaffeNet
+    net: TrainNet
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         rank, count, device = settings.rank, settings.count, settings.device()
@@ -40,10 +41,15 @@ class CaffeSolver(Solver):
         checks.check_trainable(config)
         config.solver_mode = "GPU" if settings.on_gpu else "CPU"
         _prepare_process(rank, device)
-        net = python_net.build(config, rank, count)
-        net.model.to(device)
-        self._prepare(config, CaffeNet(**vars(net)), None, rank, count)
-        self.net._describe(self._trainer.layers)
+        net = loading.build(config, rank, count, device)
+        shown = TrainNetFile(net) if isinstance(net.model, Graph) else TrainNet(net)
+        self._prepare(config, shown, None, rank, count)
+        shown._describe(self._trainer)
+        self.test_nets = [
+            TestNetFile(test, shown, device)
+            for test in net.tests
+            if isinstance(test, caffe_net.TestNet)
+        ]
         # (iteration, every rank's state), from the end of the latest step.
         self._rank_states: tuple[int, list[dict[str, Any]]] = (-1, [])
         named = type(self).__name__.removesuffix("Solver")
@@ -142,6 +148,7 @@ class CaffeSolver(Solver):
         return super()._connected()
 
     def _call(self, event: str) -> None:
+        self.net._diffs.clear()  # from here on, `diff` shows the solver's gradients
         super()._call(event)
         self.net._write_back_blobs()
 

@@ -27,7 +27,7 @@ _SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp1
 
 def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", metavar="M", required=True, help=f"{', '.join(MODELS)}, or a Python net file"
+        "--model", metavar="M", required=True, help=f"{', '.join(MODELS)}, or a net file"
     )
     devices.define_options(parser)
     parser.add_argument(

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fastdp import files
-from fastdp.cli import devices
+from fastdp.cli import devices, net_files
 from fastdp.cli.arguments import count
 from fastdp.cli.launch import run_on_ranks
 from fastdp.errors import InputError
@@ -18,8 +18,9 @@ from fastdp.messages import warn
 from fastdp.monitor import diagnosis
 from fastdp.monitor.records import Record
 from fastdp.monitor.run import runs_in
+from fastdp.netfile.graph import Graph
 from fastdp.parallel.options import Averaging
-from fastdp.solver import python_net
+from fastdp.solver import caffe_net, loading, python_net
 from fastdp.solver.checkpoint import snapshot
 from fastdp.solver.checkpoint.archive import DamagedError
 from fastdp.solver.checkpoint.weights import paths_in
@@ -40,12 +41,15 @@ class Job:
     timing: bool
     averaging: Averaging | None
     tensorboard: bool
+    layer_files: Sequence[Path]
+    is_checked: bool
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("solver", help="the solver file")
     devices.define_options(parser)
-    parser.add_argument("--net", metavar="F", help="a Python net file, in place of the solver's")
+    parser.add_argument("--net", metavar="F", help="a net file, in place of the solver's")
+    net_files.define_options(parser)
     start = parser.add_mutually_exclusive_group()
     start.add_argument(
         "--snapshot",
@@ -97,6 +101,7 @@ def run(
     gpus: str | None,
     ranks: int | None,
     net: str | None,
+    layer_files: Sequence[Path],
     snapshot_path: Path | None,
     resume: bool,
     weights: Sequence[str],
@@ -116,7 +121,8 @@ def run(
             setattr(config, name, None)
         config.net = os.path.abspath(net)
     checks.check_trainable(config)
-    python_net.find(config)
+    if is_python := loading.is_python(config):
+        python_net.find(config)
     chosen = devices.choose(gpus, ranks, config.device_id if config.solver_mode == "GPU" else None)
     config.solver_mode = "GPU" if chosen[0].type == "cuda" else "CPU"
 
@@ -135,13 +141,27 @@ def run(
         files.read(path, 0)
 
     averaging = Averaging(average_every) if average_every else None
-    job = Job(config, snapshots, run_dir, timing, averaging, tensorboard)
+    is_checked = is_python or net_files.check_before_ranks(
+        chosen, lambda: _trial_graphs(config, layer_files)
+    )
+    job = Job(config, snapshots, run_dir, timing, averaging, tensorboard, layer_files, is_checked)
     run_on_ranks(functools.partial(_train, job), chosen, handles_signals=True)
 
 
+def _trial_graphs(config: SolverConfig, layer_files: Sequence[Path]) -> list[Graph]:
+    net_files.run_layer_files(layer_files)
+    net = caffe_net.build(config, 0, 1)
+    caffe_net.require_loss(net)
+    for path in paths_in(config.weights):
+        net.copy_from(path)
+    return caffe_net.graphs(net)
+
+
 def _train(job: Job, rank: int, world_size: int, device: torch.device) -> None:
-    net = python_net.build(job.config, rank, world_size)
-    net.model.to(device)
+    net_files.run_layer_files(job.layer_files)
+    net = loading.build(job.config, rank, world_size, device)
+    for graph in () if job.is_checked or rank else caffe_net.graphs(net):
+        graph.verify()
     records: list[Record] = []
 
     def keep(record: Record) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from fastdp.errors import InputError
 from fastdp.solver import feed, randomness
+from fastdp.solver.caffe_net import TestNet
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
@@ -40,17 +41,24 @@ def share(config: SolverConfig, test_set: int, rank: int, ranks: int) -> int | N
 def run(
     objective: Objective, batches: Iterable[Any], passes: int | None, stop: Callable[[], bool]
 ) -> OutputSums:
-    """Starts from the first batch each time. With `passes` None, goes through the set once."""
-    sums: dict[str, tuple[torch.Tensor | float, int]] = {}
-    interrupted = False
+    """A net in Python starts from its first batch each time. `passes` None is the whole set."""
     # Testing must not change what training draws next.
     with torch.no_grad(), _evaluating(objective.model), randomness.preserved(objective.device):
-        for batch in batches if passes is None else itertools.islice(_cycle(batches), passes):
-            if interrupted := stop():
-                break
-            for name, value in objective(batch).items():
-                total, count = sums.get(name, (0.0, 0))
-                sums[name] = (value.double() + total, count + 1)
+        if isinstance(batches, TestNet):
+            return summed(batches.scores(objective.device), stop)
+        chosen = batches if passes is None else itertools.islice(_cycle(batches), passes)
+        return summed(map(objective, chosen), stop)
+
+
+def summed(scores: Iterable[Mapping[str, torch.Tensor]], stop: Callable[[], bool]) -> OutputSums:
+    sums: dict[str, tuple[torch.Tensor | float, int]] = {}
+    interrupted = False
+    for outputs in scores:
+        if interrupted := stop():
+            break
+        for name, value in outputs.items():
+            total, count = sums.get(name, (0.0, 0))
+            sums[name] = (value.double() + total, count + 1)
     return OutputSums(
         {name: (float(total), count) for name, (total, count) in sums.items()}, interrupted
     )

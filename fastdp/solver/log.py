@@ -6,9 +6,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdp import files
 from fastdp.messages import printable, warn
@@ -19,6 +19,17 @@ FILE_NAME = "train.log"
 def stamped(line: str, severity: str = "I") -> str:
     """Adds glog's prefix, from which the tools that parse Caffe's logs take the time."""
     return f"{severity}{datetime.datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5d} fastdp] {line}"
+
+
+class Output(NamedTuple):
+    name: str
+    value: float
+    loss_weight: float
+
+    def __str__(self) -> str:
+        weight = self.loss_weight
+        weighted = f" (* {weight:g} = {weight * self.value:g} loss)" if weight else ""
+        return f"{self.name} = {self.value:g}{weighted}"
 
 
 class Log:
@@ -69,10 +80,9 @@ class Log:
         speed = f"{(iteration - before) / seconds:g} iter/s, {seconds:g}s/{interval} iters"
         self.info(f"Iteration {iteration} ({speed}), loss = {loss:g}")
 
-    def outputs(self, phase: str, outputs: Mapping[str, float]) -> None:
-        for index, (name, value) in enumerate(outputs.items()):
-            weighted = f" (* 1 = {value:g} loss)" if name == "loss" else ""
-            self.info(f"    {phase} net output #{index}: {name} = {value:g}{weighted}")
+    def outputs(self, phase: str, outputs: Iterable[Output]) -> None:
+        for index, output in enumerate(outputs):
+            self.info(f"    {phase} net output #{index}: {output}")
 
     @contextlib.contextmanager
     def progress(self, start: int, end: int) -> Iterator[None]:

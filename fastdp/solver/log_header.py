@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
+from fastdp.netfile.graph import Graph
 from fastdp.parallel.options import Averaging
 from fastdp.solver.checkpoint import weights
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.log import Log
-from fastdp.solver.net import Net
+from fastdp.solver.net import Net, title_of
 
-# Caffe's fields that have no counterpart here.
-_UNUSED_FIELDS = ("test_net", "test_net_param", "train_state", "test_state", "snapshot_diff")
+# A net in Python has no use for these.
+_NET_FILE_FIELDS = ("test_net", "test_net_param", "train_state", "test_state")
 
 
 def write(
@@ -26,7 +27,7 @@ def write(
     size = stats["world_size"]
     ranks = f"{size} ranks, transport {stats['transport']}" if size > 1 else "one rank"
     log.info(
-        f"Solving {type(net.model).__name__} ({count:,} parameters) with {config.type} on "
+        f"Solving {title_of(net)} ({count:,} parameters) with {config.type} on "
         f"{device.type}, {ranks}"
     )
     if averaging:
@@ -34,7 +35,8 @@ def write(
     log.info(f"Learning Rate Policy: {config.lr_policy}")
     for path in weights.paths_in(config.weights):
         log.info(f"Finetuning from {path}")
-    if unused := [name for name in _UNUSED_FIELDS if getattr(config, name)]:
+    ignored = (*(() if isinstance(net.model, Graph) else _NET_FILE_FIELDS), "snapshot_diff")
+    if unused := [name for name in ignored if getattr(config, name)]:
         log.warning(f"Ignoring {', '.join(unused)}: fastdp has no use for them.")
     if config.snapshot_format == "HDF5":
         log.warning("Ignoring snapshot_format: snapshots are always safetensors.")

@@ -15,6 +15,7 @@ from torch import nn
 from fastdp import torch_compat
 from fastdp.errors import InputError
 from fastdp.messages import listed, quoted
+from fastdp.netfile.graph import Graph
 from fastdp.solver.checkpoint import weights
 
 
@@ -66,6 +67,10 @@ class Net:
         weights.copy_from(self.model, Path(path))
 
 
+def title_of(net: Net) -> str:
+    return (isinstance(net.model, Graph) and net.model.name) or type(net.model).__name__
+
+
 def multipliers(net: Net) -> dict[str, tuple[float, float]]:
     """(lr_mult, decay_mult) by parameter name."""
     rates = _resolve("lr_mult", net.lr_mult, net.model)
@@ -83,7 +88,8 @@ def _resolve(setting: str, factors: Mapping[str, float], model: nn.Module) -> di
     for glob, factor in factors.items():
         if not isinstance(factor, numbers.Real) or not 0 <= float(factor) < math.inf:
             raise InputError(f"{setting}[{quoted(glob)}] must be 0 or more, got {factor!r}.")
-        matched = [parameter for name, parameter in named.items() if fnmatchcase(name, glob)]
+        names = [glob] if glob in named else (name for name in named if fnmatchcase(name, glob))
+        matched = [named[name] for name in names]
         if not matched:
             raise InputError(
                 f"{setting}: {quoted(glob)} matches no parameter. The model has {listed(named)}."

@@ -14,7 +14,7 @@ from fastdp import files
 from fastdp.errors import InputError, TrainingError
 from fastdp.messages import listed
 from fastdp.parallel.cluster import torchrun
-from fastdp.solver import checks, evaluation, log_header, python_net
+from fastdp.solver import caffe_net, checks, evaluation, loading, log_header
 from fastdp.solver.checkpoint import archive, snapshot, weights
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.checks import check_trainable
@@ -34,8 +34,8 @@ class Solver:
     """Trains `net` as `config` says. Make one on every rank, and make the same calls on each.
 
     Args:
-        net: By default, what the Python file that `config.net` names gives. The model is trained
-            on the device that it is on.
+        net: By default, the one that `config` names. A model in Python is trained on the device
+            that it is on, and a Caffe net file on the one that `solver_mode` chooses.
         run_dir: A folder for the log and the statistics.
         monitor: Any of Monitor's `interval`, `norms` and `destinations`.
         fuse_options: The keyword arguments of `fuse`.
@@ -56,9 +56,8 @@ class Solver:
     ) -> None:
         checks.check_arguments(config, net)
         if net is None:
-            net = python_net.build(
-                config, *torchrun.rank_and_size(fuse_options.get("process_group"))
-            )
+            place = torchrun.rank_and_size(fuse_options.get("process_group"))
+            net = loading.build(config, *place, device=None)
         group = SolverGroup(device_of(net), fuse_options)
         self._prepare(config, net, run_dir, group.rank, group.size, monitor)
         self._connect(group, fuse_options)
@@ -76,6 +75,7 @@ class Solver:
         self._config = config = copy.deepcopy(config)
         check_trainable(config)
         evaluation.check(config, net)
+        caffe_net.require_loss(net)
         self.net = net
         self.lr = self.loss = math.nan
         self._rank, self._world_size = rank, world_size
@@ -99,7 +99,9 @@ class Solver:
         self._trainer = Trainer(config, net, self._statistics)
         for path in weights.paths_in(config.weights):
             net.copy_from(path)
-        python_net.seed(config, rank)
+            for graph in caffe_net.graphs(net)[1:]:
+                weights.copy_into_own_layers(graph, path)
+        loading.seed(config, rank)
 
     def _connect(self, group: SolverGroup, fuse_options: dict[str, Any]) -> None:
         config, trainer = self._config, self._trainer
@@ -265,7 +267,8 @@ class Solver:
         smoothed = sum(self._losses) / len(self._losses) if self._losses else self.loss
         if displays and self._rank == 0:
             self._log.loss(self.iter, config.display, smoothed)
-            self._log.outputs("Train", {name: value.item() for name, value in outputs.items()})
+            values = {name: value.item() for name, value in outputs.items()}
+            self._log.outputs("Train", caffe_net.as_logged(self.net.model, values))
             self._log.info(f"Iteration {self.iter}, lr = {trainer.rate:g}")
         self._call("on_gradients_ready")
         with self._statistics.phase("update"):
@@ -362,8 +365,9 @@ class Solver:
                 return None
             results.append(evaluation.means(rank_sums))
             if config.test_compute_loss and results[-1]:
-                self._log.info(f"Test loss: {results[-1]['loss']:g}")
-            self._log.outputs("Test", results[-1])
+                self._log.info(f"Test loss: {results[-1].get('loss', 0):g}")
+            model = batches.graph if isinstance(batches, caffe_net.TestNet) else self.net.model
+            self._log.outputs("Test", caffe_net.as_logged(model, results[-1]))
         return results
 
     def _open_folders(self) -> None:

@@ -14,6 +14,7 @@ from fastdp.parallel.wrapper import FusedDataParallel
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.fields import field_types
 from fastdp.solver.feed import Feed
+from fastdp.solver.record_feed import RecordFeed
 
 _OPTIONS = ("interval", "norms", "destinations")
 
@@ -54,7 +55,7 @@ class Statistics:
         if self._monitor:
             self._monitor.log(**scalars)
 
-    def next_batch(self, feed: Feed) -> Any:
+    def next_batch(self, feed: Feed | RecordFeed) -> Any:
         if not self._monitor:
             return feed.next()
         return self._monitor._recorder.fetch(feed.next, feed.loader, feed.depth, feed.draws)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastdp.errors import InputError
+from fastdp.netfile.batches import Batches
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
 from fastdp.solver import randomness
@@ -18,6 +19,7 @@ from fastdp.solver.layers import Layers
 from fastdp.solver.net import Net
 from fastdp.solver.objective import Objective
 from fastdp.solver.optimizer import SolverOptimizer
+from fastdp.solver.record_feed import RecordFeed
 from fastdp.solver.statistics import Statistics
 
 Outputs = dict[str, torch.Tensor]
@@ -41,7 +43,11 @@ class Trainer:
         self._drops = 0
         # A test must not iterate over a loader that another thread is in.
         is_tested = any(batches is net.train for batches in net.tests)
-        self._feed = Feed(net.train, self.device, 0 if is_tested else net.prefetch)
+        self.feed = (
+            RecordFeed(net.train, self.device, net.prefetch)
+            if isinstance(net.train, Batches)
+            else Feed(net.train, self.device, 0 if is_tested else net.prefetch)
+        )
         self._has_own_buffers = False
         # torch would round it to the weights' dtype if it were loaded before `fuse`.
         self._waiting_history: History = {}
@@ -66,7 +72,7 @@ class Trainer:
             self.optimizer.zero_grad()
         total: Any = 0.0
         for remaining in reversed(range(passes)):
-            batch = self._statistics.next_batch(self._feed)
+            batch = self._statistics.next_batch(self.feed)
             self.fused.require_backward_grad_sync = not remaining
             with torch.enable_grad(), self.layers.forward():
                 outputs: Outputs = self.fused(batch)
@@ -99,22 +105,22 @@ class Trainer:
     def peek_at_loss(self) -> float:
         """The loss on the next batch. Data, buffers and generators stay as they were."""
         self.align_buffers()
-        position = self._feed.position()
+        position = self.feed.position()
         try:
             with torch.no_grad(), randomness.preserved(self.device), self._buffers_preserved():
-                return float(self.objective(self._feed.next())["loss"])
+                return float(self.objective(self.feed.next())["loss"])
         finally:
-            self._feed.seek(position)
+            self.feed.seek(position)
 
     def stop_threads(self) -> None:
-        self._feed.rest()
+        self.feed.rest()
 
     def rank_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""
         buffers = self.model.named_buffers() if self._has_own_buffers else ()
         state = {
             "random": randomness.capture(self.device),
-            "data": self._feed.position(),
+            "data": self.feed.position(),
             "buffers": {name: buffer.cpu() for name, buffer in buffers},
         }
         if self.averager and self._has_own_history and self.averager.backend.ranks.rank:
@@ -150,7 +156,7 @@ class Trainer:
         else:
             self._waiting_history = saved.history
         self.iteration, self._drops = saved.iteration, saved.drops
-        self._feed.seek(own["data"] if own else None, same_ranks=same_ranks)
+        self.feed.seek(own["data"] if own else None, same_ranks=same_ranks)
         # A rank that is new keeps its own generators, or it would repeat another's dropout.
         if own and rank < len(saved.ranks):
             randomness.restore(own["random"], self.device)

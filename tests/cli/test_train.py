@@ -92,7 +92,7 @@ def test_caffes_files_and_another_net():
         (["--set", "solver_mode=GPU"], "solver_mode: GPU needs a GPU.* --ranks"),
         (["--gpus", "0,1"], "--gpus needs a GPU.* --ranks"),
         (["--ranks", 2, "--set", "base_rl=1"], 'Did you mean "base_lr"'),
-        (["--ranks", 2, "--net", "lenet.prototxt"], r"def net\(rank, world_size\)"),
+        (["--ranks", 2, "--net", "lenet.prototxt"], "lenet.prototxt. does not exist"),
         (["--ranks", 2, "--net", "absent.py"], "no net file at"),
         (["--ranks", 2, "--snapshot", "absent"], "Cannot read absent"),
         (["--ranks", 2, "--weights", "absent"], "Cannot read absent"),

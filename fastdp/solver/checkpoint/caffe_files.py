@@ -1,15 +1,13 @@
 """Caffe's binary files: .caffemodel (weights) and .solverstate (iteration and history)."""
 
-import functools
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.netfile import binary
 from fastdp.solver.checkpoint.archive import DamagedError
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -28,44 +26,6 @@ class State(NamedTuple):
     drops: int
     history: list[torch.Tensor]
     model_path: Path
-
-
-@functools.cache
-def _messages() -> dict[str, Any]:
-    """Only the fields that fastdp needs; protobuf skips the others."""
-    # Imported late, to keep `import fastdp` quick.
-    from fastdp.proto_schema import message_classes, repeated
-
-    blobs = repeated("Blob")
-    return message_classes(
-        {
-            "Shape": {1: ("dim", repeated("int64"))},
-            "Blob": {
-                1: ("num", int),
-                2: ("channels", int),
-                3: ("height", int),
-                4: ("width", int),
-                5: ("data", repeated("float32")),
-                7: ("shape", "Shape"),
-                8: ("double_data", list[float]),
-            },
-            "ParamSpec": {1: ("name", bytes)},
-            "Layer": {
-                1: ("name", bytes),
-                2: ("type", bytes),
-                6: ("param", repeated("ParamSpec")),
-                7: ("blobs", blobs),
-            },
-            "OldLayer": {4: ("name", bytes), 6: ("blobs", blobs), 1001: ("param", list[bytes])},
-            "Net": {2: ("layers", repeated("OldLayer")), 100: ("layer", repeated("Layer"))},
-            "State": {
-                1: ("iter", int),
-                2: ("learned_net", bytes),
-                3: ("history", blobs),
-                4: ("current_step", int),
-            },
-        }
-    )
 
 
 def read_model(path: Path) -> list[Layer]:
@@ -103,7 +63,7 @@ def read_state(path: Path) -> State:
 def write_model(path: Path, layers: list[Layer]) -> None:
     if sum(_widened(b).nbytes for layer in layers for b in layer.blobs) > _MAX_MESSAGE_BYTES:
         raise InputError("A .caffemodel holds 2 GiB at most. Use a name that ends in .safetensors.")
-    net = _messages()["Net"]()
+    net = binary.messages()["Net"]()
     for layer in layers:
         entry = net.layer.add(name=layer.name.encode(), type=layer.type.encode())
         for tensor in map(_widened, layer.blobs):
@@ -121,8 +81,6 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _parse(message: str, path: Path, suffix: str) -> Any:
-    from google.protobuf.message import DecodeError
-
     data = files.read(path)
     if data.startswith(b"\x89HDF"):
         raise InputError(
@@ -134,10 +92,9 @@ def _parse(message: str, path: Path, suffix: str) -> Any:
             f"{files.shown(path)} looks like a torch.save file. Load it in the net file, with "
             "model.load_state_dict(torch.load(path))."
         )
-    try:
-        return _messages()[message].FromString(data)
-    except DecodeError:
-        raise _unreadable(path, suffix) from None
+    if (parsed := binary.parse(message, data)) is None:
+        raise _unreadable(path, suffix)
+    return parsed
 
 
 def _unreadable(path: Path, suffix: str) -> DamagedError:
@@ -147,12 +104,9 @@ def _unreadable(path: Path, suffix: str) -> DamagedError:
 
 
 def _tensor(blob: Any, path: Path) -> torch.Tensor:
-    old_shape = (blob.num, blob.channels, blob.height, blob.width)
-    shape = old_shape if blob.HasField("num") else tuple(blob.shape.dim)
-    values, dtype = (blob.double_data, np.float64) if blob.double_data else (blob.data, np.float32)
-    if len(values) != math.prod(shape) or min(shape, default=0) < 0:
+    if (tensor := binary.tensor_of(blob)) is None:
         raise DamagedError(f"{files.shown(path)} is damaged: a blob's size contradicts its shape.")
-    return torch.from_numpy(np.fromiter(values, dtype, len(values))).reshape(shape)
+    return tensor
 
 
 def _text(name: bytes) -> str:

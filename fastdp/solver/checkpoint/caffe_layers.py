@@ -9,6 +9,8 @@ from torch import nn
 from fastdp import files
 from fastdp.errors import InputError
 from fastdp.messages import quoted
+from fastdp.netfile import wiring
+from fastdp.netfile.graph import Graph
 from fastdp.solver.checkpoint.caffe_files import Layer
 from fastdp.torch_compat import BatchNorm
 
@@ -31,6 +33,8 @@ def module_keys(state: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def match(model: nn.Module, layers: list[Layer], path: Path) -> Match:
+    if isinstance(model, Graph):
+        return _match_graph(model, layers, path)
     state = model.state_dict(keep_vars=True)
     keys, modules = module_keys(state), dict(model.named_modules(remove_duplicate=False))
     result = Match({}, [], [])
@@ -53,10 +57,7 @@ def match(model: nn.Module, layers: list[Layer], path: Path) -> Match:
         if not own and not targets:
             result.unused_layers.append(layer.name)
         elif len(targets) != len(blobs):
-            raise InputError(
-                f"{files.shown(path)}: layer {quoted(layer.name)} has {len(blobs)} blobs, and the "
-                f"model's has {len(targets)}. Make them agree, or rename the module to skip it."
-            )
+            raise _wrong_count(layer, len(targets), path)
         for key, blob in zip(targets, blobs, strict=False):
             result.weights[key] = shaped_like(state[key], blob, key, path)
         for index in range(len(layer.blobs)):
@@ -67,8 +68,33 @@ def match(model: nn.Module, layers: list[Layer], path: Path) -> Match:
     return result
 
 
+def _match_graph(graph: Graph, layers: list[Layer], path: Path) -> Match:
+    keys, namesakes = graph.keyed_slots(), wiring.by_name(graph.layers)
+    result = Match({}, list(keys.values()), [])
+    for layer in layers:
+        if not namesakes.get(layer.name):
+            result.unused_layers.append(layer.name)
+            continue
+        own = namesakes[layer.name].pop(0)
+        if len(own.slots) != len(layer.blobs):
+            raise _wrong_count(layer, len(own.slots), path)
+        for slot, target, blob in zip(own.slots, own.blobs, layer.blobs, strict=True):
+            shaped = shaped_like(target, blob, keys[slot], path)
+            result.weights[keys[slot]] = shaped.reshape(slot.shape)
+    return result
+
+
+def _wrong_count(layer: Layer, count: int, path: Path) -> InputError:
+    return InputError(
+        f"{files.shown(path)}: layer {quoted(layer.name)} has {len(layer.blobs)} blobs, and the "
+        f"model's has {count}. Make them agree, or rename the model's layer to skip it."
+    )
+
+
 def layers_of(model: nn.Module) -> list[Layer]:
     """The model's weights, laid out so that `match` reads them back."""
+    if isinstance(model, Graph):
+        return [Layer(x.name, x.spec.type, x.blobs) for x in model.layers if x.slots]
     state, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
     layers = []
     for name, keys in module_keys(state).items():
@@ -95,7 +121,7 @@ def wrong_shape(target: torch.Tensor, found: torch.Tensor, key: str, path: Path)
     return InputError(
         f"{files.shown(path)}: {quoted(key)} has shape {list(found.shape)}, and the model's has "
         f"{list(target.shape)}. Use the model that was saved, or, to learn this layer afresh, "
-        "rename its module and load the file as weights."
+        "rename it and load the file as weights."
     )
 
 

@@ -33,7 +33,7 @@ class SolverFields:
     net: str | None = None
     train_net: str | None = None
     test_net: list[str] = field(default_factory=list)
-    # Nets written inside the solver file are kept as text: only Caffe can run them.
+    # Nets written inside the solver file are kept as text.
     net_param: str | None = None
     train_net_param: str | None = None
     test_net_param: list[str] = field(default_factory=list)

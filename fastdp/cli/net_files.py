@@ -1,0 +1,45 @@
+"""What the commands that run a Caffe net file share: --layers, and the check before ranks start."""
+
+import argparse
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from fastdp import files
+from fastdp.errors import InputError
+from fastdp.netfile.graph import Graph
+from fastdp.parallel.cluster import torchrun
+from fastdp.solver import python_net
+
+
+def define_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--layers",
+        metavar="F",
+        dest="layer_files",
+        type=Path,
+        action="append",
+        default=[],
+        help="a Python file that registers layers for the net file; may be repeated",
+    )
+
+
+def run_layer_files(paths: Sequence[Path]) -> None:
+    for path in paths:
+        if path.suffix != ".py" or not path.is_file():
+            raise InputError(f"--layers takes a .py file, and {files.shown(path)} is none.")
+        python_net.run_file(path)
+
+
+def check_before_ranks(devices: list[torch.device], build: Callable[[], Sequence[Graph]]) -> bool:
+    """Builds the nets and checks their data, if the command is to start ranks; says if it did."""
+    if len(devices) == 1 or torchrun.is_launched():
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the ranks will give them
+        graphs = build()
+    for graph in graphs:
+        graph.verify()
+    return True

@@ -1,0 +1,145 @@
+"""ImageData, and ENet's DenseImageData: image files that a text file lists."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdp import files
+from fastdp.errors import InputError
+from fastdp.messages import quoted
+from fastdp.netfile.blob import Array
+from fastdp.netfile.data.source import Source, in_parallel, listed_lines
+from fastdp.netfile.data.transform import Transform, decode
+from fastdp.netfile.definition import find
+
+Label = TypeVar("Label", float, str)
+
+
+class _Listed(Source, Generic[Label]):
+    # The two groups are the image and its label.
+    line_form: re.Pattern[str]
+    line_example: str
+
+    def open(self) -> None:
+        param, path = self.param, self.path()
+        if bool(param.new_height) != bool(param.new_width):
+            raise InputError("give both new_height and new_width, or neither.")
+        self._list = files.shown(path)
+        self._folders = [folder.absolute() for folder in (*self.definition.folders, path.parent)]
+        self.entries: list[tuple[int, str, Label]] = []
+        for number, line in listed_lines(path):
+            if not (match := self.line_form.fullmatch(line)):
+                raise InputError(
+                    f"{self._list}:{number}: expected a line like {quoted(self.line_example)}, got "
+                    f"{quoted(line, 200)}."
+                )
+            self.entries.append((number, match[1], self.label(match[2])))
+        self._skipped = int(self.random(9).integers(param.rand_skip)) if param.rand_skip else 0
+        self.size: tuple[int, int] = param.new_height, param.new_width
+        self.transform = Transform(self)
+
+    def label(self, text: str) -> Label:
+        raise NotImplementedError
+
+    def verify(self) -> None:
+        for line, *names in self.entries:
+            for name in names:
+                if isinstance(name, str):
+                    self.locate(line, name)
+
+    def chosen(self, records: Iterable[int]) -> list[tuple[int, str, Label]]:
+        count = len(self.entries)
+        places = (divmod(record + self._skipped, count) for record in records)
+        return [
+            self.entries[self.shuffled(count, epoch)[index] if self.param.shuffle else index]
+            for epoch, index in places
+        ]
+
+    def locate(self, line: int, name: str) -> Path:
+        try:
+            return find(self.param.root_folder + name, self._folders)
+        except InputError as error:
+            raise InputError(f"{self._list}:{line}: {error}") from None
+
+    def named(self, line: int, name: str) -> str:
+        return f"{self._list}:{line}: {quoted(name, 200)}"
+
+    def load(self, line: int, name: str, size: tuple[int, int], is_label: bool = False) -> Array:
+        data, is_color = files.read(self.locate(line, name)), self.param.is_color and not is_label
+        return decode(data, self.named(line, name), is_color, size, is_label)
+
+
+class ImageList(_Listed[float]):
+    section = "image_data"
+    line_form = re.compile(r"(.*\S)\s+([+-]?\d+)(?:\.0*)?")
+    line_example = "images/cat.jpg 3"
+
+    def label(self, text: str) -> float:
+        return float(text)
+
+    def read(self, records: range) -> list[Tensor]:
+        entries = self.chosen(records)
+        images = in_parallel(lambda entry: self.load(entry[0], entry[1], self.size), entries)
+        batch = self.transform(images, records, lambda index: self.named(*entries[index][:2]))
+        return [batch, torch.tensor([label for _, _, label in entries], dtype=torch.float32)]
+
+
+class ImagePairs(_Listed[str]):
+    section = "dense_image_data"
+    # Names may have spaces, so the first ends with its extension.
+    line_form = re.compile(r"(.+?\.[A-Za-z]\w{1,3}|\S+)\s+(.+)")
+    line_example = "images/street.png labels/street.png"
+
+    def open(self) -> None:
+        param, transform = self.param, self.spec.transform_param
+        if transform.mirror or transform.crop_size:
+            raise InputError(
+                "transform_param would mirror or crop the images without their labels. Use mirror, "
+                "crop_height and crop_width of dense_image_data_param."
+            )
+        if bool(param.crop_height) != bool(param.crop_width):
+            raise InputError("give both crop_height and crop_width, or neither.")
+        if param.label_divide_factor != 1 and (
+            param.crop_height or not param.new_height or not param.label_divide_factor
+        ):
+            raise InputError(
+                "label_divide_factor must be 1 or more. Above 1 it needs new_height and "
+                "new_width, and no crop."
+            )
+        super().open()
+
+    def label(self, text: str) -> str:
+        return text
+
+    def read(self, records: range) -> list[Tensor]:
+        entries = self.chosen(records)
+        draws = self.random(8, records.start).random((len(entries), 3))
+        images, labels = zip(
+            *in_parallel(self._pair, list(zip(entries, draws, strict=True))), strict=True
+        )
+        batch = self.transform(images, records, lambda index: self.named(*entries[index][:2]))
+        return [batch, torch.from_numpy(np.array(labels, np.float32))]
+
+    def _pair(self, job: tuple[tuple[int, str, str], Array]) -> tuple[Array, Array]:
+        ((line, image_name, label_name), draw), param = job, self.param
+        factor = param.label_divide_factor
+        image = self.load(line, image_name, self.size)
+        label = self.load(line, label_name, (self.size[0] // factor, self.size[1] // factor), True)
+        if factor == 1 and label.shape[1:] != image.shape[1:]:
+            raise InputError(f"{self.named(line, label_name)} has another size than its image.")
+        crop = (param.crop_height, param.crop_width)
+        if all(crop):
+            room = np.subtract(image.shape[1:], crop)
+            if room.min() < 0:
+                raise InputError(f"{self.named(line, image_name)} is smaller than the crop.")
+            top, left = (draw[:2] * (room + 1)).astype(int)
+            image, label = (
+                x[:, top : top + crop[0], left : left + crop[1]] for x in (image, label)
+            )
+        step = -1 if param.mirror and draw[2] < 0.5 else 1
+        return image[..., ::step], label[..., ::step]

@@ -1,0 +1,118 @@
+"""Convolution, Deconvolution and Im2col."""
+
+import math
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdp.errors import InputError
+from fastdp.netfile.layers.base import MANY, Layer, Shape, axis_of, require_images
+from fastdp.netfile.schema import Block
+
+
+def per_axis(param: Block, field: str, axes: int, default: int | None) -> Shape:
+    """A window's size, stride or padding, from `field` or from its forms with _h and _w."""
+    stem = field.removesuffix("_size")
+    pair = (f"{stem}_h", f"{stem}_w")
+    given = getattr(param, field) if field in param else []
+    sizes = given if isinstance(given, list) else [given]
+    if any(name in param for name in pair):
+        if sizes or axes != 2:
+            raise InputError(f"{' and '.join(pair)} are for two axes, and in place of {field}.")
+        sizes = [getattr(param, name) for name in pair]
+    if not sizes and default is None:
+        raise InputError(f"it needs {field}, or {' and '.join(pair)}.")
+    if len(sizes) not in (0, 1, axes):
+        raise InputError(f"give {field} once, or once for each of the {axes} spatial axes.")
+    if default != 0 and 0 in sizes:
+        raise InputError(f"{field} must be 1 or more along each axis; got {sizes}.")
+    return tuple(sizes if len(sizes) == axes else (sizes or [default]) * axes)
+
+
+class _Sliding(Layer):
+    section = "convolution"
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.axis = axis_of(bottoms[0], self.param.axis)
+        axes = len(bottoms[0]) - self.axis - 1
+        if not 1 <= axes <= 3:
+            raise InputError(
+                f"its bottom {list(bottoms[0])} has {axes} spatial axes after axis {self.axis}, "
+                "and fastdp convolves over 1 to 3."
+            )
+        self.kernel = per_axis(self.param, "kernel_size", axes, None)
+        self.stride = per_axis(self.param, "stride", axes, 1)
+        self.pad = per_axis(self.param, "pad", axes, 0)
+        self.dilation = per_axis(self.param, "dilation", axes, 1)
+
+    def require_room(self, bottom: Shape) -> None:
+        sizes = bottom[self.axis + 1 :]
+        for size, kernel, pad, step in zip(
+            sizes, self.kernel, self.pad, self.dilation, strict=True
+        ):
+            if size + 2 * pad <= step * (kernel - 1):
+                raise InputError(
+                    f"its kernel {list(self.kernel)} does not fit into its bottom {list(bottom)}."
+                )
+
+
+class Convolution(_Sliding):
+    bottom_count = top_count = (1, MANY)
+    functions: tuple[Callable[..., Tensor], ...] = (F.conv1d, F.conv2d, F.conv3d)
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        self.positive("num_output", "group")
+        param, channels = self.param, bottoms[0][self.axis]
+        if len(self.tops) != len(bottoms):
+            raise InputError("it needs one top for each bottom.")
+        if channels % param.group or param.num_output % param.group:
+            raise InputError(
+                f"group ({param.group}) must divide both the bottom's {channels} channels and "
+                f"num_output ({param.num_output})."
+            )
+        rows, columns = self.weight_sides(bottoms[0])
+        self.add_blob("weight", (rows, columns // param.group, *self.kernel), param.weight_filler)
+        if param.bias_term:
+            self.add_blob("bias", (param.num_output,), param.bias_filler)
+
+    def weight_sides(self, bottom: Shape) -> tuple[int, int]:
+        self.require_room(bottom)
+        return self.param.num_output, bottom[self.axis]
+
+    def compute(self, *tensors: Tensor) -> list[Tensor]:
+        count = len(self.bottoms)
+        return [self._apply_to(bottom, *tensors[count:]) for bottom in tensors[:count]]
+
+    def _apply_to(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        batch = x.shape[: self.axis]
+        y = self.functions[len(self.kernel) - 1](
+            x if self.axis == 1 else x.reshape(math.prod(batch), *x.shape[self.axis :]),
+            weight,
+            bias,
+            self.stride,
+            self.pad,
+            dilation=self.dilation,
+            groups=self.param.group,
+        )
+        return y if self.axis == 1 else y.reshape(*batch, *y.shape[1:])
+
+
+class Deconvolution(Convolution):
+    functions = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+
+    def weight_sides(self, bottom: Shape) -> tuple[int, int]:
+        return bottom[self.axis], self.param.num_output
+
+
+class Im2col(_Sliding):
+    def setup(self, *bottoms: Shape) -> None:
+        require_images(bottoms[0])
+        super().setup(*bottoms)
+        self.require_room(bottoms[0])
+
+    def compute(self, x: Tensor) -> Tensor:
+        columns = F.unfold(x, self.kernel, self.dilation, self.pad, self.stride)
+        room = x.shape[2] + 2 * self.pad[0] - self.dilation[0] * (self.kernel[0] - 1) - 1
+        return columns.reshape(*columns.shape[:2], room // self.stride[0] + 1, -1)

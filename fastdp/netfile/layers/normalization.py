@@ -1,0 +1,112 @@
+"""BatchNorm, LRN and MVN."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdp.errors import InputError
+from fastdp.netfile import fillers
+from fastdp.netfile.layers.base import Layer, ReadsTop, Shape, axis_of, require_images
+from fastdp.netfile.layers.elementwise import Activation
+
+
+def batch_norm(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalises by the batch's statistics. Also returns its mean and unbiased variance."""
+    dtype = torch.float32 if scale is None else scale.dtype
+    mean, variance = (x.new_zeros(x.shape[1], dtype=dtype) for _ in range(2))
+    if x.numel() == x.shape[1]:  # torch refuses a single value
+        y = x * 0 if bias is None else x * 0 + bias.view_as(x)
+        return y, x.detach().flatten(), variance
+    return F.batch_norm(x, mean, variance, scale, bias, True, 1.0, eps), mean, variance
+
+
+class BatchNorm(Layer):
+    """Its blobs are decaying sums: of the batches' means, of their variances, and of ones."""
+
+    section = "batch_norm"
+
+    def setup(self, *bottoms: Shape) -> None:
+        channels, zero = bottoms[0][axis_of(bottoms[0], 1)], fillers.constant(0)
+        for name, size in (("mean_sum", channels), ("variance_sum", channels), ("weight_sum", 1)):
+            self.add_blob(name, (size,), zero, is_learned=False)
+
+    def compute(self, x: Tensor, *sums: Tensor, then: Layer | None = None) -> Tensor:
+        """`then` is a Scale layer to apply in the same pass."""
+        param = self.param
+        scale, bias = (*then.blobs, None)[:2] if then else (None, None)
+        means, variances, weight = sums
+        if param.use_global_stats if "use_global_stats" in param else not self.is_training:
+            share = torch.where(weight == 0, 0, 1 / weight)
+            y = F.batch_norm(x, means * share, variances * share, scale, bias, eps=param.eps)
+        else:
+            y, mean, variance = batch_norm(x, scale, bias, param.eps)
+            for total, term in ((means, mean), (variances, variance)):
+                torch.add(term, total, alpha=param.moving_average_fraction, out=total)
+            weight.mul_(param.moving_average_fraction).add_(1)
+        return y
+
+
+class LRN(Activation):
+    section = "lrn"
+
+    def setup(self, *bottoms: Shape) -> None:
+        require_images(bottoms[0])
+        if self.param.local_size % 2 == 0:
+            raise InputError(f"local_size must be odd; got {self.param.local_size}.")
+        self._is_across = self.param.norm_region == "ACROSS_CHANNELS"
+
+    def compute(self, x: Tensor) -> Tensor:
+        return x * self._divisor_base(x).pow(-self.param.beta)
+
+    def gradient(self, diff: Tensor, bottom: Tensor, top: Tensor) -> Tensor:
+        base, beta = self._divisor_base(bottom), self.param.beta
+        shared = bottom * self._local_mean(diff * top / base)
+        return (diff * base.pow(-beta)).sub(shared, alpha=2 * self.param.alpha * beta)
+
+    def is_misled_by(self, later: list[Layer]) -> bool:
+        return self._is_across and super().is_misled_by(later)
+
+    def _divisor_base(self, x: Tensor) -> Tensor:
+        offset = self.param.k if self._is_across else 1  # within a channel, Caffe ignores k
+        return self._local_mean(x * x).mul(self.param.alpha).add(offset)
+
+    def _local_mean(self, x: Tensor) -> Tensor:
+        size = self.param.local_size
+        if not self._is_across:
+            return F.avg_pool2d(x, size, 1, size // 2)
+        border = F.pad(x.flatten(2), (0, 0, size // 2, size // 2))
+        return F.avg_pool2d(border.unsqueeze(1), (size, 1), 1).view(x.shape)
+
+
+class MVN(ReadsTop):
+    section = "mvn"
+    # Caffe adds eps to the deviation, and derives as if it had added it to the variance.
+    has_own_gradient = True
+
+    def compute(self, x: Tensor) -> Tensor:
+        centred = self._centred(x)
+        if self.param.normalize_variance:
+            centred = centred / self._deviation(centred)
+        return centred.reshape(*x.shape, *[1] * (4 - x.dim()))  # Caffe gives it four axes
+
+    def gradient(self, diff: Tensor, bottom: Tensor, top: Tensor) -> Tensor:
+        rows = self._centred(diff)
+        if self.param.normalize_variance:
+            along = self._rows(diff * top).mean(1, keepdim=True)
+            rows = (rows - self._rows(top) * along) / self._deviation(self._centred(bottom))
+        return rows.reshape(bottom.shape)
+
+    def is_misled_by(self, later: list[Layer]) -> bool:
+        return bool(self.param.normalize_variance and later)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        return x.reshape(x.shape[: 1 if self.param.across_channels else 2].numel(), -1)
+
+    def _centred(self, x: Tensor) -> Tensor:
+        rows = self._rows(x)
+        return rows - rows.mean(1, keepdim=True)
+
+    def _deviation(self, centred: Tensor) -> Tensor:
+        return centred.square().mean(1, keepdim=True).sqrt().add(self.param.eps)
