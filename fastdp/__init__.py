@@ -6,13 +6,14 @@ from fastdp.monitor.environment import environment
 from fastdp.monitor.monitor import Monitor
 from fastdp.parallel.cluster.launch import spawn
 from fastdp.parallel.options import Averaging
-from fastdp.parallel.wrapper import FusedDataParallel, fuse
+from fastdp.parallel.wrapper import DistributedDataParallel, FusedDataParallel, fuse
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.net import Net
 from fastdp.solver.solver import Solver
 
 __all__ = [
     "Averaging",
+    "DistributedDataParallel",
     "FastdpError",
     "FusedDataParallel",
     "Monitor",

@@ -2,8 +2,9 @@
 
 import functools
 import operator
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch._dynamo
@@ -140,11 +141,29 @@ def names_ddp_ignores(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def swap_active_ddp(wrapper: Any) -> Any:
+def set_active_ddp(wrapper: Any) -> None:
     """While a wrapper is active, torch.compile splits graphs by its buckets."""
-    outer = DistributedDataParallel._active_ddp_module
     DistributedDataParallel._active_ddp_module = wrapper
-    return outer
+
+
+def is_join_enabled(wrapper: Any) -> bool:
+    return bool(wrapper._join_config.enable)
+
+
+def override_ddp_internals(subclass: Any, refuse: Callable[[str], NoReturn]) -> None:
+    """For private methods that libraries call: hints become harmless, and the rest are refused."""
+    subclass._get_ddp_logging_data = lambda self: {}
+    for name in (
+        "_set_static_graph",
+        "_set_ddp_runtime_logging_sample_rate",
+        "_set_ddp_sink_clone",
+    ):
+        setattr(subclass, name, lambda *_, **__: None)
+    for name in (
+        *("_register_builtin_comm_hook", "_register_buffer_comm_hook", "_register_fused_optim"),
+        *("_update_process_group", "_remove_autograd_hooks", "_set_sparse_metadata"),
+    ):
+        setattr(subclass, name, lambda *_, name=name, **__: refuse(name))
 
 
 def active_ddp() -> Any:
@@ -188,6 +207,19 @@ STEP_HELPERS = ("_init_group",)
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that skips Optimizer.__init__."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+_STEP_HOOK_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def without_step_hooks(step: Any) -> Any:
+    """A class's `step`, less the wrapper with which torch calls the step hooks."""
+    return step.__wrapped__ if getattr(step, "__code__", None) is _STEP_HOOK_CODE else step
+
+
+def steps_in_progress() -> int:
+    """How many optimizers' `step` calls this thread is inside."""
+    return sum(frame.f_code is _STEP_HOOK_CODE for frame, _ in traceback.walk_stack(None))
 
 
 def prepend_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:

@@ -60,7 +60,7 @@ class Trainer {
   void step() {
     engine_.begin_backward(Overlap::kReduce, {}, {});
     for (int i = plan_->size() - 1; i >= 0; --i) {
-      engine_.offer(i, Offer::kGradient, gradients_.at(i * kTensorBytes), kStream);
+      engine_.mark_ready(i, Gradient::kDense, gradients_.at(i * kTensorBytes), kStream);
     }
     engine_.finish_backward(kStream);
     engine_.step(step_, kStream);

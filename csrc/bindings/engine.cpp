@@ -1,28 +1,9 @@
 #include "core/engine.h"
 
-#include <array>
-
 #include "bindings/bindings.h"
 
 namespace fastdp::bindings {
 namespace {
-
-// An Update's fields in order. A tuple of integers is the cheapest thing for Python to build.
-using UpdateRow = std::array<Address, 5 + kMaxStates>;
-
-Step make_step(uint64_t optimizer, std::vector<Hyper> groups, const std::vector<UpdateRow>& rows) {
-  Step step{optimizer, std::move(groups), {}};
-  step.updates.reserve(rows.size());
-  for (const UpdateRow& row : rows) {
-    step.updates.push_back({static_cast<int>(row[0]),
-                            static_cast<int>(row[1]),
-                            pointer<char>(row[2]),
-                            pointer<float>(row[3]),
-                            pointer<float>(row[4]),
-                            {pointer<char>(row[5]), pointer<char>(row[6]), pointer<char>(row[7])}});
-  }
-  return step;
-}
 
 void bind_step(py::module_& module) {
   py::enum_<Rule>(module, "Rule")
@@ -45,7 +26,18 @@ void bind_step(py::module_& module) {
       .def("__eq__", &Hyper::operator==, py::is_operator());
 
   py::class_<Step>(module, "Step")
-      .def(py::init(&make_step), "optimizer"_a, "groups"_a, "updates"_a);
+      .def(py::init([](uint64_t optimizer, std::vector<Hyper> groups, std::vector<Setting> settings,
+                       bool compares_all_weights) {
+             return Step{
+                 optimizer, std::move(groups), {}, std::move(settings), compares_all_weights};
+           }),
+           "optimizer"_a = 0, "groups"_a = py::list(), "settings"_a = py::list(),
+           "compares_all_weights"_a = false)
+      .def_readwrite("is_local", &Step::is_local);
+
+  py::class_<BufferLayout>(module, "BufferLayout")
+      .def(py::init<std::vector<std::string>, uint64_t, int>(), "names"_a, "digest"_a,
+           "first_resized"_a);
 }
 
 }  // namespace
@@ -58,19 +50,15 @@ void bind_engine(py::module_& module) {
       .value("REDUCE", Overlap::kReduce)
       .value("UPDATE", Overlap::kUpdate);
 
-  py::enum_<Offer>(module, "Offer")
-      .value("NOTHING", Offer::kNothing)
-      .value("GRADIENT", Offer::kGradient)
-      .value("SPARSE", Offer::kSparse);
-
   py::enum_<Operation>(module, "Operation")
       .value("LOAD_STATE", Operation::kLoadState)
-      .value("SAVE_STATE", Operation::kSaveState);
+      .value("SAVE_STATE", Operation::kSaveState)
+      .value("NEW_PLAN", Operation::kNewPlan);
 
-  py::class_<Engine>(module, "Engine")
+  py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init([](std::shared_ptr<Plan> plan, std::shared_ptr<Device> device,
                        std::shared_ptr<Transport> transport, int rank, Address pending) {
-             return std::make_unique<Engine>(plan, device, transport, rank,
+             return std::make_shared<Engine>(plan, device, transport, rank,
                                              pointer<float>(pending));
            }),
            "plan"_a, "device"_a, "transport"_a, "rank"_a, "pending"_a)
@@ -81,20 +69,24 @@ void bind_engine(py::module_& module) {
              self.bind_weights(std::move(weights));
            })
       .def("leave_averages_in_place", &Engine::leave_averages_in_place)
-      .def("begin_backward", &Engine::begin_backward, WithoutGil())
       .def(
-          "offer",
-          [](Engine& self, const std::vector<std::tuple<int, int, Address, Stream>>& offers) {
-            int sent = 0;
-            for (const auto& [parameter, offer, gradient, stream] : offers) {
-              sent =
-                  self.offer(parameter, static_cast<Offer>(offer), pointer<char>(gradient), stream);
+          "average",
+          [](Engine& self, const std::vector<Address>& arrays, Stream stream) {
+            self.begin_backward(Overlap::kReduce, {}, {});
+            for (int index = arrays.size() - 1; index >= 0; --index) {  // buckets fill from the end
+              self.mark_ready(index, Gradient::kDense, pointer<char>(arrays[index]), stream);
             }
-            return sent;
+            self.finish_backward(stream);
           },
           WithoutGil())
-      .def("finish_backward", &Engine::finish_backward, WithoutGil())
-      .def("step", &Engine::step, WithoutGil())
+      .def(
+          "step",
+          [](Engine& self, const Step& step, Stream stream, bool lists_unequal) {
+            std::vector<int> unequal;
+            self.step(step, stream, lists_unequal ? &unequal : nullptr);
+            return unequal;
+          },
+          "step"_a, "stream"_a, "lists_unequal"_a = false, WithoutGil())
       .def(
           "read_gradient",
           [](Engine& self, int parameter, Address to, Stream stream) {
@@ -108,15 +100,20 @@ void bind_engine(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "broadcast",
-          [](Engine& self, Address data, int64_t bytes, Stream stream) {
-            self.broadcast(pointer<char>(data), bytes, stream);
+          "broadcast_buffers",
+          [](Engine& self, Address data, int64_t bytes, const BufferLayout& layout, Stream stream) {
+            self.broadcast_buffers(pointer<char>(data), bytes, layout, stream);
           },
           WithoutGil())
-      .def("meet", &Engine::meet, WithoutGil())
+      .def("barrier", &Engine::barrier, "operation"_a, "stream"_a, "subject"_a = 0, WithoutGil())
       .def("fail", &Engine::fail, WithoutGil())
       .def("check", &Engine::check, WithoutGil())
       .def_property_readonly("intact", py::cpp_function(&Engine::intact, WithoutGil()))
+      .def_property_readonly("in_backward", [](const Engine& self) { return !!self.reduction(); })
+      // In the current backward pass.
+      .def_property_readonly(
+          "buckets_sent",
+          [](const Engine& self) { return self.reduction() ? self.reduction()->sent : 0; })
       .def_property_readonly("gathers", &Engine::gathers);
 }
 

@@ -11,6 +11,9 @@ void bind_plan(py::module_& module) {
       .value("FLOAT16", DType::kFloat16)
       .value("BYTE", DType::kByte);
 
+  module.def("rounding_tolerance", rounding_tolerance);
+  module.attr("ROUNDING_FLOOR") = kRoundingFloor;
+
   py::enum_<Role>(module, "Role")
       .value("LOCAL", Role::kLocal)
       .value("WATCHED", Role::kWatched)
@@ -18,8 +21,8 @@ void bind_plan(py::module_& module) {
       .value("SHARDED", Role::kSharded);
 
   py::class_<ParameterSpec>(module, "ParameterSpec")
-      .def(py::init<std::string, int64_t, DType, Role, int>(), "name"_a, "count"_a, "dtype"_a,
-           "role"_a, "states"_a);
+      .def(py::init<std::string, int64_t, DType, Role, int, bool>(), "name"_a, "count"_a, "dtype"_a,
+           "role"_a, "states"_a, "compared"_a = true);
 
   py::class_<Piece>(module, "Piece")
       .def_readonly("owner", &Piece::owner)

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "core/agreement.h"
 #include "cpu/shared_memory_transport.h"
 #include "cuda/backend.h"
 
@@ -67,6 +68,7 @@ void bind_transports(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def(py::init(&make_group), "rank"_a, "size"_a, "timeout"_a, "all_gather"_a, "log"_a,
            "on_wait"_a = py::cpp_function([](double) {}));
+  module.def("weights_differ", weights_differ);
   module.def("gave_up", [](int rank, double timeout, const std::string& awaited) {
     return gave_up(rank, Seconds(timeout), awaited);
   });

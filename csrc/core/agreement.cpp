@@ -30,8 +30,13 @@ constexpr Field kFields[] = {
 };
 
 // The words of a header. The first that differs is reported, so causes come before their effects.
-enum HeaderWord { kOperation, kPlan, kSubject, kGradients, kSteps, kPending, kFirstField };
-constexpr int64_t kHeaderWords = kFirstField + std::size(kFields);
+enum HeaderWord { kOperation, kPlan, kSubject, kGradients, kSteps, kPending, kFirstSetting };
+// An optimizer with more settings than this has the rest folded into the last.
+constexpr size_t kSettings = kHeaderWords - kFirstSetting;
+static_assert(std::size(kFields) < kSettings);
+
+// The low bits of the subject of Operation::kBuffers: 1 + BufferLayout::first_resized.
+constexpr int kResizedBits = 24;
 
 const char* doing(uint64_t operation) {
   switch (static_cast<Operation>(operation)) {
@@ -48,7 +53,9 @@ const char* doing(uint64_t operation) {
     case Operation::kLoadState:
       return "taking in optimizer state that was loaded or reset";
     case Operation::kSaveState:
-      return "consolidating optimizer state";
+      return "collecting sharded optimizer state";
+    case Operation::kNewPlan:
+      return "taking in a new optimizer or parameter";
   }
   return "doing something unknown";
 }
@@ -61,18 +68,41 @@ const char* remedy(uint64_t first, uint64_t second) {
     return "Read .grad on every rank, or pass shard=False to fuse().";
   }
   if (either(Operation::kLoadState)) return "Call optimizer.load_state_dict() on every rank.";
-  if (either(Operation::kSaveState)) return "Call consolidate_state_dict() on every rank.";
+  if (either(Operation::kSaveState)) {
+    return "Call optimizer.consolidate_state_dict() on every rank before one rank reads the state.";
+  }
   return "Every rank must make the same backward() and step() calls, and assign .grad alike.";
 }
 
-std::string explain_header(const Difference& d) {
+// Past the end of any list if neither subject names a buffer.
+size_t resized_buffer(const Difference& d) {
+  const auto named = [](uint64_t subject) {
+    return (subject >> kResizedBits ? subject % (uint64_t{1} << kResizedBits) : 0) - 1;
+  };
+  return std::min(named(d.first_value), named(d.value));
+}
+
+std::string setting_name(size_t index, const std::vector<std::string>& names) {
+  if (index < std::size(kFields)) return kFields[index].name;
+  const size_t named = index - std::size(kFields);
+  return named < names.size() && index < kSettings - 1 ? names[named] : "an optimizer's setting";
+}
+
+// `names` are those of the settings or of the buffers, whichever the header is about.
+std::string header_differs(const Difference& d, const std::vector<std::string>& names) {
   const std::string ranks = text("rank 0 and rank ", d.rank);
   switch (d.word) {
     case kOperation:
       return text("rank 0 is ", doing(d.first_value), " while rank ", d.rank, " is ",
                   doing(d.value), ". ", remedy(d.first_value, d.value));
-    case kPlan:
     case kSubject:
+      if (const size_t resized = resized_buffer(d); resized < names.size()) {
+        return text("buffer '", names[resized], "' has another shape or type on rank ", d.rank,
+                    " than on rank 0, so it cannot be broadcast. Name it in the model's "
+                    "_ddp_params_and_buffers_to_ignore, or pass forward_sync_buffers=False.");
+      }
+      [[fallthrough]];
+    case kPlan:
       return text(ranks, " are working on different models, optimizers, gradients or buffers. ",
                   "Make the same calls in the same order on every rank.");
     case kGradients:
@@ -83,7 +113,7 @@ std::string explain_header(const Difference& d) {
       return text("the optimizer's step counts differ between ", ranks,
                   ". Load the same optimizer state on every rank.");
     default:
-      return text(kFields[d.word - kFirstField].name, " differs between ", ranks,
+      return text(setting_name(d.word - kFirstSetting, names), " differs between ", ranks,
                   ". Give every rank the same optimizer settings; a scheduler that follows the "
                   "loss needs the loss averaged over ranks.");
   }
@@ -94,12 +124,19 @@ Explain explainer(Function function) {
   return std::make_shared<Explain::element_type>(std::move(function));
 }
 
+Receiver comparison(Device& device, Explain explain) {
+  return [&device, explain](const Board& board, int64_t words) {
+    device.compare(board, words, explain);
+  };
+}
+
 uint64_t digest_of(const Plan& plan) {
   Digest digest;
   for (const ParameterSpec& spec : plan.parameters) {
     if (spec.role != Role::kLocal) digest.add(spec.count);
     digest.add(static_cast<uint64_t>(spec.role));
   }
+  for (const Bucket& bucket : plan.buckets) digest.add(bucket.bytes());
   return digest.value;
 }
 
@@ -117,8 +154,8 @@ void Digest::add_real(double real) {
   add(bits);
 }
 
-std::string weights_differ(const ParameterSpec& parameter, int rank, int other_rank) {
-  return text("parameter '", parameter.name, "' differs between rank ", std::min(rank, other_rank),
+std::string weights_differ(const std::string& parameter, int rank, int other_rank) {
+  return text("parameter '", parameter, "' differs between rank ", std::min(rank, other_rank),
               " and rank ", std::max(rank, other_rank),
               ". Load or edit weights, and edit gradients, in the same way on every rank.");
 }
@@ -133,10 +170,6 @@ Agreement::Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport
       device_(device),
       transport_(transport),
       plan_digest_(digest_of(*plan)),
-      explain_header_(explainer(explain_header)),
-      explain_weights_(explainer([plan](const Difference& d) {
-        return weights_differ(plan->parameters[d.word], 0, d.rank);
-      })),
       explain_gradients_(explainer([plan](const Difference& d) {
         return text("the .grad of '", plan->parameters[d.word].name,
                     "' was edited differently on rank 0 and rank ", d.rank,
@@ -147,73 +180,113 @@ Agreement::Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport
                     sparse_gradient(plan->parameters[(d.value ? d.value : d.first_value) - 1]));
       })) {}
 
-void Agreement::on(const Header& header) {
-  const Stopwatch::Lap lap(device_.stopwatch, Stopwatch::kWaiting);
+Explain Agreement::explain_header(const std::vector<std::string>& names) {
+  Explain& explain = header_explainers_[names];
+  if (explain) return explain;
+  return explain = explainer([plan = plan_, names](const Difference& d) {
+           if (d.word < kHeaderWords) return header_differs(d, names);
+           return weights_differ(plan->parameters[d.word - kHeaderWords].name, 0, d.rank);
+         });
+}
+
+Explain Agreement::explain_header(const Header& header) {
+  std::vector<std::string> names;
+  if (header.settings) {
+    for (const Setting& setting : *header.settings) names.push_back(setting.first);
+  }
+  return explain_header(names);
+}
+
+uint64_t Agreement::write(const Header& header) {
   std::array<uint64_t, kHeaderWords> words{static_cast<uint64_t>(header.operation), plan_digest_,
                                            header.subject, header.gradients.value,
                                            header.steps.value};
   for (size_t field = 0; header.groups && field < std::size(kFields); ++field) {
     Digest digest;
     for (const Hyper& group : *header.groups) digest.add_real(kFields[field].read(group));
-    words[kFirstField + field] = digest.value;
+    words[kFirstSetting + field] = digest.value;
+  }
+  for (size_t i = 0; header.settings && i < header.settings->size(); ++i) {
+    uint64_t& word = words[kFirstSetting + std::min(std::size(kFields) + i, kSettings - 1)];
+    Digest digest{word};
+    digest.add((*header.settings)[i].second);
+    word = digest.value;
   }
   device_.upload(transport_.report(), words.data(), sizeof words);
   if (header.pending) {
     device_.checksum({{reinterpret_cast<const char*>(header.pending),
                        plan_->size() * size_of(DType::kFloat32), transport_.report() + kPending}});
   }
-  device_.compare(transport_.exchange(kHeaderWords), kHeaderWords, explain_header_);
+  Digest operation;
+  for (const HeaderWord word : {kOperation, kPlan, kSubject}) operation.add(words[word]);
+  return operation.value;
 }
 
-void Agreement::on_weights(const std::vector<const char*>& weights) {
-  on_checksums(weights, explain_weights_);
-}
-
-void Agreement::on_gradients(const std::vector<const char*>& gradients) {
-  on_checksums(gradients, explain_gradients_);
-}
-
-void Agreement::on_checksums(const std::vector<const char*>& arrays, const Explain& explain) {
-  uint64_t* sums = transport_.report();
+void Agreement::write_checksums(const std::vector<Extent>& extents, uint64_t* sums) {
   std::vector<ChecksumTask> tasks;
-  for (int index = 0; index < plan_->size(); ++index) {
-    const ParameterSpec& spec = plan_->parameters[index];
-    if (arrays[index]) {
-      tasks.push_back({arrays[index], spec.count * size_of(spec.dtype), sums + index});
-    }
+  for (const auto& [parameter, data, bytes] : extents) {
+    tasks.push_back({data, bytes, sums + parameter});
   }
   device_.zero(sums, plan_->size() * kWord);
   device_.checksum(tasks);
-  device_.compare(transport_.exchange(plan_->size()), plan_->size(), explain);
 }
 
-std::vector<bool> Agreement::on_offers(const std::vector<int>& parameters,
-                                       const std::vector<Offer>& offers, bool need_answer) {
-  // Word 0 is 1 + the index of a parameter with a sparse gradient, or 0. The bitmap follows.
-  const int64_t count = 1 + (parameters.size() + 63) / 64;
-  std::vector<uint64_t> words(count);
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (offers[parameters[i]] == Offer::kGradient) words[1 + i / 64] |= uint64_t{1} << i % 64;
-    if (offers[parameters[i]] == Offer::kSparse) words[0] = parameters[i] + 1;
+std::vector<std::vector<uint64_t>> Agreement::download(const Board& board, int64_t first_word) {
+  std::vector<uint64_t> words(board.ranks * board.words_per_rank);
+  device_.download(words.data(), board.words, words.size() * kWord);
+  std::vector<std::vector<uint64_t>> reports;
+  for (auto start = words.begin(); start != words.end(); start += board.words_per_rank) {
+    reports.emplace_back(start + first_word, start + board.words_per_rank);
   }
-  device_.upload(transport_.report(), words.data(), count * kWord);
-  const Board board = transport_.exchange(count);
-  device_.compare(board, 1, explain_sparse_);
-  if (words[0] != 0) {
-    device_.finish();  // the others must have our report before this rank fails
-    throw InputError(sparse_gradient(plan_->parameters[words[0] - 1]));
-  }
+  return reports;
+}
 
-  std::vector<bool> used(parameters.size(), !need_answer);
-  if (!need_answer) return used;
-  words.resize(board.ranks * count);
-  device_.download(words.data(), board.words, board.ranks * count * kWord);
-  for (int rank = 0; rank < board.ranks; ++rank) {
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      if (words[rank * count + 1 + i / 64] >> i % 64 & 1) used[i] = true;
+void Agreement::on(const Header& header) {
+  transport_.open(write(header), kHeaderWords, comparison(device_, explain_header(header)));
+}
+
+void Agreement::on(const Header& header, const std::vector<Extent>& weights,
+                   std::vector<int>* unequal) {
+  const uint64_t operation = write(header);
+  write_checksums(weights, transport_.report() + kHeaderWords);
+  const Explain explain = explain_header(header);
+  const auto list_unequal = [this, explain, unequal](const Board& board, int64_t words) {
+    device_.compare(board, kHeaderWords, explain);
+    if (words == kHeaderWords) return;
+    const auto sums = download(board, kHeaderWords);
+    for (int parameter = 0; parameter < plan_->size(); ++parameter) {
+      const auto differs = [&](const auto& ours) { return ours[parameter] != sums[0][parameter]; };
+      if (std::any_of(sums.begin(), sums.end(), differs)) unequal->push_back(parameter);
     }
-  }
-  return used;
+  };
+  transport_.open(operation, kHeaderWords + plan_->size(),
+                  unequal ? list_unequal : comparison(device_, explain));
+}
+
+void Agreement::on_buffers(const BufferLayout& layout) {
+  const uint64_t subject = (layout.digest | 1) << kResizedBits | (layout.first_resized + 1);
+  transport_.open(write({Operation::kBuffers, subject}), kHeaderWords,
+                  comparison(device_, explain_header(layout.names)));
+}
+
+void Agreement::on_gradients(const std::vector<Extent>& gradients) {
+  write_checksums(gradients, transport_.report());
+  transport_.exchange(plan_->size(), comparison(device_, explain_gradients_));
+}
+
+void Agreement::share(int sparse_parameter, const std::vector<uint64_t>& words,
+                      std::vector<std::vector<uint64_t>>* all) {
+  std::vector<uint64_t> report{static_cast<uint64_t>(sparse_parameter + 1)};
+  report.insert(report.end(), words.begin(), words.end());
+  device_.upload(transport_.report(), report.data(), report.size() * kWord);
+  transport_.exchange(report.size(), [this, sparse_parameter, all](const Board& board, int64_t) {
+    device_.compare(board, 1, explain_sparse_);
+    if (sparse_parameter >= 0) {
+      device_.finish();  // the others must have our report before this rank fails
+      throw InputError(sparse_gradient(plan_->parameters[sparse_parameter]));
+    }
+    if (all) *all = download(board, 1);
+  });
 }
 
 }  // namespace fastdp

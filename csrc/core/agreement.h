@@ -1,10 +1,12 @@
-// Proof that all ranks are doing the same thing with the same settings.
+// Checks that all ranks are doing the same thing with the same settings.
 //
 // Every collective operation opens with a header of fixed size. Ranks that are out of step
 // therefore still pair up once, and fail with a message instead of waiting for ever.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "core/hyper.h"
@@ -12,7 +14,16 @@
 
 namespace fastdp {
 
-enum class Operation { kBackward, kStep, kNorms, kGather, kBuffers, kLoadState, kSaveState };
+enum class Operation {
+  kBackward,
+  kStep,
+  kNorms,
+  kGather,
+  kBuffers,
+  kLoadState,
+  kSaveState,
+  kNewPlan,
+};
 
 // An order-dependent hash of 64-bit words.
 struct Digest {
@@ -21,44 +32,74 @@ struct Digest {
   void add_real(double real);
 };
 
+// The hash of one of an optimizer's settings over all its groups, and that setting's name.
+using Setting = std::pair<std::string, uint64_t>;
+
 struct Header {
   Operation operation;
-  uint64_t subject = 0;  // which optimizer, bucket or buffers
-  Digest gradients{};    // which gradients take part, and what the script did to them
-  Digest steps{};        // the step count of each parameter
+  uint64_t subject = 0;            // which optimizer or bucket
+  Digest gradients{};              // which gradients take part, and what the script did to them
+  Digest steps{};                  // the step count of each parameter
+  const float* pending = nullptr;  // on the device: every parameter's factor
   const std::vector<Hyper>* groups = nullptr;
-  const float* pending = nullptr;  // on the device: every parameter's factor, to compare as well
+  const std::vector<Setting>* settings = nullptr;  // of optimizers that have no kernel
 };
 
-// What one rank brings to a round for one parameter.
-enum class Offer : uint8_t { kNothing, kGradient, kSparse };
+// What Header::subject is for Operation::kBuffers.
+struct BufferLayout {
+  std::vector<std::string> names;
+  uint64_t digest = 0;     // of their shapes and types
+  int first_resized = -1;  // since the ranks last agreed on them
+};
 
-// Every call is collective.
+// What one rank has for one parameter in a reduction.
+enum class Gradient : uint8_t { kNone, kDense, kSparse };
+
+// Part of one parameter's weight or gradient.
+struct Extent {
+  int parameter;
+  const char* data;
+  int64_t bytes;
+};
+
+// Every call is collective, and only queues its exchange on the transport.
 class Agreement {
  public:
   Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport& transport);
 
+  // Opens an operation.
   void on(const Header& header);
-  // Compares checksums of the weights whose address is not null.
-  void on_weights(const std::vector<const char*>& weights);
-  // The same for gradients.
-  void on_gradients(const std::vector<const char*>& gradients);
-  // Fails if any rank offers a sparse gradient. With `need_answer`, which blocks a GPU's host,
-  // returns whether any rank has a gradient for each of `parameters`; otherwise all true.
-  std::vector<bool> on_offers(const std::vector<int>& parameters, const std::vector<Offer>& offers,
-                              bool need_answer);
+  // Also compares checksums of `weights`. If `unequal` is given, which blocks a GPU's host, the
+  // parameters that differ are put there and are no error.
+  void on(const Header& header, const std::vector<Extent>& weights, std::vector<int>* unequal);
+  void on_buffers(const BufferLayout& layout);
+
+  // These continue an operation.
+
+  void on_gradients(const std::vector<Extent>& gradients);
+  // Fails if any rank has a sparse gradient. Otherwise shares this rank's `words`, and leaves
+  // every rank's in `all`, if that is given, which blocks a GPU's host.
+  void share(int sparse_parameter, const std::vector<uint64_t>& words,
+             std::vector<std::vector<uint64_t>>* all);
 
  private:
-  void on_checksums(const std::vector<const char*>& arrays, const Explain& explain);
+  // Writes the header to the report. Returns the hash that names its operation.
+  uint64_t write(const Header& header);
+  void write_checksums(const std::vector<Extent>& extents, uint64_t* sums);
+  std::vector<std::vector<uint64_t>> download(const Board& board, int64_t first_word);
+  Explain explain_header(const Header& header);
+  Explain explain_header(const std::vector<std::string>& names);
 
   std::shared_ptr<const Plan> plan_;
   Device& device_;
   Transport& transport_;
   uint64_t plan_digest_;
-  Explain explain_header_, explain_weights_, explain_gradients_, explain_sparse_;
+  // By the names of settings or buffers. Kept, since a GPU refers to them by address.
+  std::map<std::vector<std::string>, Explain> header_explainers_;
+  Explain explain_gradients_, explain_sparse_;
 };
 
-std::string weights_differ(const ParameterSpec& parameter, int rank, int other_rank);
+std::string weights_differ(const std::string& parameter, int rank, int other_rank);
 std::string sparse_gradient(const ParameterSpec& parameter);
 
 }  // namespace fastdp

@@ -1,5 +1,7 @@
 #include "core/collective_transport.h"
 
+#include <deque>
+#include <optional>
 #include <utility>
 
 namespace fastdp {
@@ -18,6 +20,7 @@ class CollectiveTransport final : public Transport {
         gradients_(device_->allocate(plan.gradient_bytes)),
         state_(device_->allocate(plan.state_bytes)),
         report_(device_->allocate(report_capacity(plan) * kWord)),
+        opening_board_(device_->allocate(report_.bytes * ranks_)),
         board_(device_->allocate(report_.bytes * ranks_)),
         communicator_(std::move(communicator)) {}
 
@@ -26,16 +29,18 @@ class CollectiveTransport final : public Transport {
   const Buffer* averages() const override { return &gradients_; }
   uint64_t* report() override { return report_.as<uint64_t>(); }
 
-  Board exchange(int64_t words) override {
-    device_->copy(board_.at(rank_ * words * kWord), report(), words * kWord);
-    communicator_->all_gather(board_.slice(0, ranks_ * words * kWord));
-    communicator_->wait();
-    return {board_.as<uint64_t>(), ranks_, words};
+  void open(uint64_t operation, int64_t words, Receiver receive) override {
+    opening_ = operation;
+    queue_report(opening_board_, words, std::move(receive));
+  }
+
+  void exchange(int64_t words, Receiver receive) override {
+    queue_report(board_, words, std::move(receive));
   }
 
   void broadcast(char* data, int64_t bytes) override {
-    communicator_->broadcast({{std::shared_ptr<char>(), data}, bytes, board_.gpu});  // borrowed
-    communicator_->wait();
+    const Buffer borrowed{{std::shared_ptr<char>(), data}, bytes, board_.gpu};
+    queued_.push_back({Collective::kBroadcast, DType::kByte, borrowed});
   }
 
   // The library adds in the tensor's own type, so divide first, as DDP does: fp16 cannot overflow.
@@ -44,18 +49,19 @@ class CollectiveTransport final : public Transport {
   }
 
   void scatter(const Bucket& bucket) override {
-    if (bucket.sharded) {
-      communicator_->reduce_scatter(gradients(bucket), bucket.dtype);
-    } else {
-      communicator_->all_reduce(gradients(bucket), bucket.dtype);
-    }
+    const Collective sum = bucket.sharded ? Collective::kReduceScatter : Collective::kAllReduce;
+    queued_.push_back({sum, bucket.dtype, gradients(bucket)});
   }
 
-  void complete(const Bucket&) override { communicator_->wait_for_oldest(); }
+  // Each launch of a reduction holds one bucket, and they are completed in the same order.
+  void complete(const Bucket&) override {
+    if (launched_.empty()) launch();
+    wait_for_oldest_launch();
+  }
 
   void gather_gradients(const Bucket& bucket) override {
-    communicator_->all_gather(gradients(bucket));
-    communicator_->wait();
+    queued_.push_back({Collective::kAllGather, DType::kByte, gradients(bucket)});
+    wait();
   }
 
   Sources gradient(const Bucket& bucket, int owner) override {
@@ -67,14 +73,108 @@ class CollectiveTransport final : public Transport {
     for (const UpdateBatch& batch : batches) device_->update(batch);
     const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kCommunication);
     for (const Bucket* bucket : buckets) {
-      communicator_->all_gather(weights_.slice(bucket->weight_offset, bucket->bytes()));
+      queued_.push_back({Collective::kAllGather, DType::kByte,
+                         weights_.slice(bucket->weight_offset, bucket->bytes())});
     }
-    communicator_->wait();
+    wait();
+  }
+
+  void launch() override {
+    if (queued_.empty()) return;
+    Launch transfers = std::exchange(queued_, {});
+    if (opening_) pair_up(*std::exchange(opening_, std::nullopt), transfers);
+    start(std::move(transfers));
+  }
+
+  void wait() override {
+    launch();
+    while (!launched_.empty()) wait_for_oldest_launch();
   }
 
   void abandon(const std::string& reason) noexcept override { communicator_->abort(reason); }
 
  private:
+  struct Transfer {
+    Collective collective;
+    DType dtype;
+    Buffer data;
+    Receiver receive = nullptr;  // if `data` is a board
+    int64_t words = 0;           // of each report, that mean anything
+  };
+  using Launch = std::vector<Transfer>;
+
+  void queue_report(const Buffer& board, int64_t words, Receiver receive) {
+    device_->copy(board.at(rank_ * words * kWord), report(), words * kWord);
+    queued_.push_back({Collective::kAllGather, DType::kByte, board.slice(0, ranks_ * words * kWord),
+                       std::move(receive), words});
+  }
+
+  // Unless `transfers` are what the others expect, first compares headers in a launch that is.
+  void pair_up(uint64_t operation, const Launch& transfers) {
+    Opening actual{operation, {}};
+    for (const Transfer& transfer : transfers) {
+      actual.transfers.push_back({transfer.collective, transfer.dtype, transfer.data.bytes});
+    }
+    const int64_t header_bytes = kHeaderWords * kWord;
+    const Opening* forecast = communicator_->forecast.next();
+    const Opening header_alone{operation,
+                               {{Collective::kAllGather, DType::kByte, ranks_ * header_bytes}}};
+    const Opening expected = forecast ? *forecast : header_alone;
+    communicator_->forecast.record(actual);
+    if (expected == actual) return;
+
+    Launch dummies;
+    for (const TransferShape& shape : expected.transfers) {
+      // Only a wrong forecast allocates, and `board_` may hold a report that is queued.
+      const Buffer data = forecast ? device_->allocate(shape.bytes) : header_board_;
+      dummies.push_back({shape.collective, shape.dtype, data});
+    }
+    Transfer& headers = dummies.front();
+    const Transfer& ours = transfers.front();
+    device_->copy(headers.data.at(rank_ * (headers.data.bytes / ranks_)),
+                  ours.data.at(rank_ * ours.words * kWord), header_bytes);
+    headers.receive = ours.receive;
+    headers.words = kHeaderWords;
+    start(std::move(dummies));
+    wait_for_oldest_launch();
+  }
+
+  void start(Launch transfers) {
+    for (const auto& [collective, dtype, data, receive, words] : transfers) {
+      switch (collective) {
+        case Collective::kReduceScatter:
+          communicator_->reduce_scatter(data, dtype);
+          break;
+        case Collective::kAllReduce:
+          communicator_->all_reduce(data, dtype);
+          break;
+        case Collective::kAllGather:
+          communicator_->all_gather(data);
+          break;
+        case Collective::kBroadcast:
+          communicator_->broadcast(data);
+      }
+    }
+    launched_.push_back(std::move(transfers));
+  }
+
+  // Receivers come last: one may throw, and borrowed memory must be out of use by then.
+  void wait_for_oldest_launch() {
+    const Launch transfers = std::move(launched_.front());
+    launched_.pop_front();
+    for (const Transfer& transfer : transfers) {
+      // Reports are tiny, so the time that they take is that of the slowest rank's arrival.
+      const Stopwatch::Lap lap(device_->stopwatch,
+                               transfer.receive ? Stopwatch::kWaiting : Stopwatch::kCommunication);
+      communicator_->wait_for_oldest();
+    }
+    for (const Transfer& transfer : transfers) {
+      if (!transfer.receive) continue;
+      const int64_t stride = transfer.data.bytes / ranks_ / kWord;
+      transfer.receive({transfer.data.as<uint64_t>(), ranks_, stride}, transfer.words);
+    }
+  }
+
   Buffer gradients(const Bucket& bucket) const {
     return gradients_.slice(bucket.gradient_offset, bucket.bytes());
   }
@@ -86,8 +186,12 @@ class CollectiveTransport final : public Transport {
   std::shared_ptr<Device> device_;
   int rank_;
   int ranks_;
-  Buffer weights_, gradients_, state_, report_, board_;
+  Buffer weights_, gradients_, state_, report_, opening_board_, board_;
+  Buffer header_board_ = device_->allocate(ranks_ * kHeaderWords * kWord);
   std::shared_ptr<Communicator> communicator_;
+  std::optional<uint64_t> opening_;  // the operation whose header is first in `queued_`
+  Launch queued_;
+  std::deque<Launch> launched_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "core/forecast.h"
 #include "core/transport.h"
 
 namespace fastdp {
@@ -26,6 +27,9 @@ class Communicator {
   // Needs to wait only for the oldest collective that has not been waited for.
   virtual void wait_for_oldest() { wait(); }
   virtual void abort(const std::string& reason) noexcept = 0;
+
+  // Here because every transport over this communicator adds to one sequence of operations.
+  Forecast forecast;
 };
 
 std::shared_ptr<Transport> make_collective_transport(std::shared_ptr<Device> device,

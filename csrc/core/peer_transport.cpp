@@ -60,12 +60,13 @@ void PeerTransport::begin() {
   await(Counter::kBegin, begun_);
 }
 
-Board PeerTransport::exchange(int64_t words) {
+void PeerTransport::exchange(int64_t words, Receiver receive) {
+  const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kWaiting);
   begin();
   for (int other = 0; other < ranks_; ++other) {
     device_->copy(board_.at(other * words * kWord), report_of(other, begun_), words * kWord);
   }
-  return {board_.as<uint64_t>(), ranks_, words};
+  receive({board_.as<uint64_t>(), ranks_, words}, words);
 }
 
 void PeerTransport::broadcast(char* data, int64_t bytes) {

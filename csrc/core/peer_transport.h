@@ -3,10 +3,11 @@
 //
 //   a bucket in an owner's inbox   | from rank 0 | from rank 1 | ... |    one shard's size each
 //
-// Each rank publishes four rising counters. All ranks make the same calls, so they count alike.
+// Ranks synchronise through four counters in shared memory, which only increase. All ranks make the
+// same calls, so they count alike.
 //
 //   begin    I have begun this operation, my report is written, and I have finished reading the
-//            last round's gradients. Nobody writes an inbox until all have begun.
+//            last reduction's gradients. Nobody writes an inbox until all have begun.
 //   arrived  My writes to the inboxes are done. Nobody reads an inbox until all have arrived.
 //   open     I am done with the weights. Nobody stores into a replica until all have opened.
 //   done     My stores are visible. Nobody uses the weights until all are done.
@@ -40,7 +41,8 @@ class PeerTransport : public Transport {
   const Buffer& weights() const override { return arenas_.weights[rank_]; }
   const Buffer& state() const override { return arenas_.states[rank_]; }
   uint64_t* report() override { return report_of(rank_, begun_ + 1); }
-  Board exchange(int64_t words) override;
+  void open(uint64_t, int64_t words, Receiver receive) override { exchange(words, receive); }
+  void exchange(int64_t words, Receiver receive) override;
   void broadcast(char* data, int64_t bytes) override;
   Outbox outbox(const Bucket& bucket, int owner) override;
   void scatter(const Bucket& bucket) override;
@@ -63,7 +65,7 @@ class PeerTransport : public Transport {
                                const Replicas& replicas, uint64_t value) = 0;
 
   const PeerArenas& arenas() const { return arenas_; }
-  // Names the current round: it is the same on every rank from its last complete() to the next.
+  // Names the current reduction: it is the same on every rank from its last complete() to the next.
   uint64_t round() const { return arrived_; }
 
  private:

@@ -29,7 +29,8 @@ struct ParameterSpec {
   int64_t count;
   DType dtype;
   Role role;
-  int states;  // values per element that its rule keeps; matters only if sharded
+  int states;            // values per element that its rule keeps; matters only if sharded
+  bool compared = true;  // false if the model itself writes to it, differently on each rank
 };
 
 struct Piece {
@@ -75,7 +76,7 @@ struct Plan {
   int ranks;
   bool master_weights;
   std::vector<Placement> placements;
-  std::vector<Bucket> buckets;  // in the order in which they leave, on every rank
+  std::vector<Bucket> buckets;  // in the order in which backward is likely to fill them
   int64_t gradient_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t state_bytes = 0;  // per rank

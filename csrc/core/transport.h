@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,7 +17,7 @@ namespace fastdp {
 struct Outbox {
   char* data;
   float scale;
-  // Whether it still holds a share of the last round's sum. Adding to every such outbox, and
+  // Whether it still holds a share of the last reduction's sum. Adding to every such outbox, and
   // overwriting the rest, accumulates.
   bool holds_previous;
 };
@@ -26,15 +27,24 @@ class OneSided {
  public:
   virtual ~OneSided() = default;
   virtual const Buffer& state_of(int rank) const = 0;
-  // Offers this round's sums of squares of our shards, one per parameter.
+  // Offers this reduction's sums of squares of our shards, one per parameter.
   virtual void publish_squares(const double* sums) = 0;
   // False if `owner` has not published by the deadline.
   virtual bool fetch_squares(int owner, double* sums,
                              std::chrono::steady_clock::time_point deadline) = 0;
 };
 
+// Every operation starts with a report of at least this many words: see agreement.h.
+inline constexpr int64_t kHeaderWords = 48;
+
+// Takes every rank's report, of which the first `words` words have arrived.
+using Receiver = std::function<void(const Board& board, int64_t words)>;
+
 // Calls marked collective must come in the same order on every rank. All take effect in the order
-// of the device's work. One round is: exchange; then pack, scatter and complete for each bucket.
+// of the device's work. One reduction is: open; then pack, scatter and complete for each bucket.
+//
+// open, exchange, broadcast and scatter may only queue their transfer. Whatever is queued leaves in
+// one launch, so a check costs no launch of its own if it is queued beside a bucket.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -42,16 +52,24 @@ class Transport {
   // This rank's replica of the sharded weights, and its shard of their state.
   virtual const Buffer& weights() const = 0;
   virtual const Buffer& state() const = 0;
-  // The arena in which replicated buckets hold their whole average after a round, if they do.
+  // The arena in which replicated buckets hold their whole average after a reduction, if they do.
   virtual const Buffer* averages() const { return nullptr; }
   virtual OneSided* one_sided() { return nullptr; }
 
   // Room for report_capacity(plan) words, which the next exchange sends.
   virtual uint64_t* report() = 0;
-  // Collective, and a barrier. The board is good until the next exchange.
-  virtual Board exchange(int64_t words) = 0;
+  // Collective: the first exchange of the operation with this hash. It pairs up with any other
+  // operation's, in which case `receive` gets only the headers, and must throw.
+  virtual void open(uint64_t operation, int64_t words, Receiver receive) = 0;
+  // Collective. At most one may be under way.
+  virtual void exchange(int64_t words, Receiver receive) = 0;
   // Collective: rank 0's bytes replace the others'.
   virtual void broadcast(char* data, int64_t bytes) = 0;
+
+  // Starts what is queued.
+  virtual void launch() {}
+  // Also waits for all that has started.
+  virtual void wait() {}
 
   virtual Outbox outbox(const Bucket& bucket, int owner) = 0;
   // Collective: the bucket is packed and may leave.
@@ -60,7 +78,7 @@ class Transport {
   virtual void complete(const Bucket& bucket) = 0;
   // Collective unless one-sided: makes gradient() good for all of a sharded bucket.
   virtual void gather_gradients(const Bucket& bucket) = 0;
-  // The average over ranks, from the start of `owner`'s shard. Good until the next round.
+  // The average over ranks, from the start of `owner`'s shard. Good until the next reduction.
   virtual Sources gradient(const Bucket& bucket, int owner) = 0;
 
   // Collective: runs the batches and brings the sharded `buckets` to every replica.
@@ -80,7 +98,8 @@ struct ReplicasDiffer : TrainingError {
   int rank;
 };
 
-// At least a word per parameter. The floor keeps small models' broadcasts to few exchanges.
+// At least a header and a word per parameter. The floor keeps small models' broadcasts to few
+// exchanges.
 inline int64_t report_capacity(const Plan& plan) { return plan.size() + int64_t{32768}; }
 
 }  // namespace fastdp

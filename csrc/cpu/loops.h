@@ -108,6 +108,15 @@ struct Loops {
     return result;
   }
 
+  template <class Weight>
+  static FASTDP_INLINE bool within_rounding(Vector ours, Vector theirs) {
+    const auto size = [](Vector x) FASTDP_INLINE_LAMBDA { return larger(x, 0.0f - x); };
+    constexpr float kTolerance = rounding_tolerance(kDTypeOf<Weight>);
+    const Vector limit = kTolerance * larger(Vector(kRoundingFloor), size(ours));
+    const auto close = (size(ours - theirs).v <= limit.v) | (ours.v == theirs.v);
+    return !Isa::any((typename Isa::Words) ~close);
+  }
+
   // Updates kVectors vectors of n lanes from element i. Returns a replica that was unlike, or -1.
   template <class Formula, class Weight, class State, int kVectors>
   static FASTDP_INLINE int update_run(const UpdateTask& task, const Replicas& replicas,
@@ -150,13 +159,20 @@ struct Loops {
       // A store fetches the line anyway, so looking at it first costs no memory traffic.
       char* replica = task.weight + replicas.offsets[r];
       Weights::fetch_ahead(replica, i);
-      Bits changed{};
+      Bits theirs[kVectors], changed{};
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) {
-        changed |= Weights::load_bits(replica, i + v * kLanes, n) ^ before[v];
+        theirs[v] = Weights::load_bits(replica, i + v * kLanes, n);
+        changed |= theirs[v] ^ before[v];
         Weights::store_bits(replica, i + v * kLanes, n, after[v]);
       }
-      if (Isa::any(changed)) unlike = r;
+      if (__builtin_expect(!Isa::any(changed), true)) continue;
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; ++v) {
+        if (!within_rounding<Weight>(Weights::widen(before[v]), Weights::widen(theirs[v]))) {
+          unlike = r;
+        }
+      }
     }
     return unlike;
   }

@@ -16,13 +16,13 @@ from fastdp.errors import InputError, TrainingError
 from fastdp.netfile.graph import Graph
 from fastdp.parallel.cluster.launch import join_local_group
 from fastdp.parallel.cluster.waiting import collective_error
+from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.solver import caffe_net, loading, randomness
 from fastdp.solver.checkpoint import snapshot
 from fastdp.solver.config import SolverConfig, checks
 from fastdp.solver.config.fields import CHOICES
 from fastdp.solver.group import Call, SolverGroup
 from fastdp.solver.solver import Solver
-from fastdp.tensors import overwrite_through
 
 
 class CaffeSolver(Solver):

@@ -1,65 +1,34 @@
-"""Ties one model, its optimizers and the engine together, and plans again when they change."""
+"""What happens around one model's forward pass, backward pass and optimizer step."""
 
-import atexit
-import functools
-import os
-import sys
 import warnings
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError, TrainingError
+from fastdp.parallel import open_models
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.buffers import BufferSync
 from fastdp.parallel.cluster.ranks import Ranks
-from fastdp.parallel.cluster.waiting import log
-from fastdp.parallel.gradients.hooks import Hooks, in_backward
-from fastdp.parallel.gradients.rounds import Rounds
+from fastdp.parallel.gradients.hooks import BackwardHooks
+from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.parallel.gradients.sharded_grad import ShardedGrad
-from fastdp.parallel.optim import updates
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
+from fastdp.parallel.optim.step import EarlyUpdate, broken_promise, run_step
 from fastdp.parallel.options import Options
-from fastdp.parallel.plan import survey
-from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.heap import keep_freed_memory
 from fastdp.parallel.plan.layout import Layout
-from fastdp.tensors import is_dense, overwrite_through
+from fastdp.parallel.plan.parameters import shared_buffers, shared_parameters
+from fastdp.parallel.plan.replicas import ReplicaCheck
+from fastdp.parallel.planner import Planner
 
 _OVERLAPS = {"none": _C.Overlap.NONE, "reduce": _C.Overlap.REDUCE, "update": _C.Overlap.UPDATE}
-
-_open: "weakref.WeakSet[Coordinator]" = weakref.WeakSet()
-
-
-def is_fused(parameters: Iterable[Tensor]) -> bool:
-    """Whether an open engine averages any of them."""
-    taken = {id(slot.parameter) for other in _open for slot in other.layout.averaged}
-    return any(id(parameter) in taken for parameter in parameters)
-
-
-def _drain(device: _C.Device, process: int) -> None:
-    """A GPU may still hold our last step, which the other ranks need in order to finish theirs."""
-    if os.getpid() == process:
-        try:
-            device.finish()
-        except FastdpError as error:
-            log.error("the last step failed: %s", error)
-
-
-@functools.cache
-def _abandon_gpus_after_a_crash() -> None:
-    """Registered after the finalizers, so it runs before them: the others may never come."""
-
-    def abandon() -> None:
-        for coordinator in _open if hasattr(sys, "last_value") else ():
-            coordinator.layout.engine.fail("the script ended with an exception")
-
-    atexit.register(abandon)
+# Enough that accumulation before the first step seldom looks like a script without an optimizer.
+_PASSES_BEFORE_NO_OPTIMIZER = 64
 
 
 class Observer(Protocol):
@@ -72,8 +41,6 @@ class Observer(Protocol):
 class Coordinator:
     observer: Observer | None = None
     averager: Averager | None = None
-    layout: Layout
-    rounds: Rounds
 
     def __init__(
         self,
@@ -87,144 +54,91 @@ class Coordinator:
         self.module = module
         self.options = options
         self.ranks = ranks
-        self.optimizers = [
-            AdoptedOptimizer(number, optimizer, options.master_weights)
-            for number, optimizer in enumerate(optimizers)
-        ]
-        self.steps = 0
-        self._hooks = Hooks(self)
-        self._early: updates.EarlyUpdate | None = None
-        self._warned_of_bypass = False
+        self.steps = self.fused_steps = self._reductions = 0
+        # Inside join(), once a rank has run out of inputs: steps are local, and nothing is sharded.
+        self.is_uneven = False
+        self.gradient_scale = 1.0
+        self._hooks = BackwardHooks(self)
+        self._replicas = ReplicaCheck(device)
+        self._early: EarlyUpdate | None = None
 
-        members = self._survey(device, was_trainable=set())
+        hookable = list(filter(torch_compat.has_step_hooks, optimizers))
+        self.planner = planner = Planner(module, hookable, device, options, ranks, self._hooks)
+        self.backend = planner.backend
         if options.averaging:
-            self.averager = Averager(module, self.optimizers, device, options, ranks)
-        self.backend = Backend(ranks.alone() if self.averager else ranks, device, options)
-        self._plan(members, new=[m.parameter for m in members if m.shared])
-        self.layout.weights.before_update()  # moves them in
-        self._broadcast(survey.shared_buffers(module).values())
-        syncs_buffers = options.forward_sync_buffers and self.backend.ranks.size > 1
-        self._buffers = BufferSync(ranks.rank) if syncs_buffers else None
-        for adopted in self.optimizers:
-            adopted.install(self)
-        if self.averager:
-            self.averager.install()
-        _open.add(self)
-        self._drain = weakref.finalize(self, _drain, self.backend.native_device, os.getpid())
-        if device.type == "cuda":
-            _abandon_gpus_after_a_crash()
-        elif self.backend.ranks.size > 1:
+            self.averager = Averager(module, device, options, ranks)
+        if options.init_sync:
+            buffers = shared_buffers(module) if options.init_sync_buffers else {}
+            planner.broadcast([*shared_parameters(module).values(), *buffers.values()])
+        planner.weights.before_update()  # moves them into the transport's memory
+        self.buffers = None
+        if options.forward_sync_buffers and self.backend.ranks.size > 1:
+            self.buffers = BufferSync(module, device, ranks.rank)
+            planner.on_new_structure = self.buffers.find_buffers
+        for adopted in planner.optimizers:
+            self._install(adopted)
+        self._unregister = open_models.register(self)
+        if device.type == "cpu" and self.backend.ranks.size > 1:
             keep_freed_memory()
         (self.averager or self).backend.announce()
-        self._warn_of_limits(members)
+        planner.announce_limits()
+        for optimizer in optimizers:
+            if optimizer not in hookable:
+                planner.notices.wrapper(optimizer)
 
-    def _survey(self, device: torch.device, was_trainable: set[int]) -> list[survey.Member]:
-        optimizers = [(adopted.optimizer, adopted.rule) for adopted in self.optimizers]
-        members = survey.list_members(self.module, optimizers, lambda p: id(p) in was_trainable)
-        survey.require_fit(self.module, members, device, self.options, self.ranks)
-        return members
+    @property
+    def layout(self) -> Layout:
+        return self.planner.layout
 
-    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
-        if self.ranks.size > 1:
-            overwrite_through(tensors, self.ranks.broadcast)
+    @property
+    def reducer(self) -> Reducer:
+        return self.planner.reducer
 
-    def _plan(self, members: list[survey.Member], new: list[Tensor]) -> None:
-        with torch.inference_mode(False):
-            for member in members:
-                if member.trainable and not is_dense(member.parameter):
-                    member.parameter.data = member.parameter.data.contiguous()
-            self.layout = Layout(members, self.backend)
-            self._broadcast(new)
-            self.rounds = Rounds(self.layout)
-        self._structure = survey.Structure(self.module)
-        self._in_model = {id(p) for p in self.module.parameters()}
-        self._attach_hooks()
-        for adopted in self.optimizers:
-            adopted.use(self.layout)
+    @property
+    def optimizers(self) -> list[AdoptedOptimizer]:
+        return self.planner.optimizers
 
-    def _attach_hooks(self) -> None:
-        # A single rank has nothing to do during backward, unless it is to update there.
-        if self.backend.ranks.size > 1 or self.options.overlap == "update":
-            self._hooks.attach(self.layout)
+    @property
+    def overlap(self) -> str:
+        if self.options.overlap:
+            return self.options.overlap
+        # Two streams of collectives in one backward pass could interleave differently by rank.
+        has_rival = self.planner.has_sync_batch_norm or open_models.shares_its_group(self)
+        return "none" if has_rival else "reduce"
 
-    def _warn_of_limits(self, members: list[survey.Member]) -> None:
-        if self.ranks.rank != 0 or self.ranks.size == 1:
+    def consider(self, optimizer: Optimizer) -> None:
+        """Adopts an optimizer that is about to step, if it is this model's."""
+        if self.is_uneven or not self.planner.would_adopt(optimizer):
             return
-        in_solver = all(hasattr(a.optimizer, "consolidated_by_solver") for a in self.optimizers)
-        if self.layout.sharded and not self.layout.one_sided and not in_solver:
-            log.warning(
-                "optimizer state is sharded: call optimizer.consolidate_state_dict() on every "
-                "rank before optimizer.state_dict()"
-            )
-        if outside := [m.name for m in members if id(m.parameter) not in self._in_model]:
-            log.warning(
-                "the optimizer's %s is not in the model, so each rank trains its own, as under DDP",
-                outside[0],
-            )
+        self.require_idle()
+        if self._early:
+            self._early.require_stepped("another optimizer came between backward() and step()")
+        if adopted := self.planner.adopt(optimizer):
+            self._install(adopted)
 
-    def _has_gradients(self) -> bool:
-        return any(slot.parameter.grad is not None for slot in self.layout.averaged)
+    def _install(self, adopted: AdoptedOptimizer) -> None:
+        adopted.install(self.step)
+        if self.averager:
+            self.averager.install(adopted)
 
-    def require_no_round(self) -> None:
-        if self.rounds.active:
-            self.layout.engine.fail(
+    def require_idle(self) -> None:
+        engine = self.layout.engine
+        if engine.in_backward:
+            engine.fail(
                 "an earlier backward() was interrupted after its gradients had begun to leave. "
                 "Call close() and fuse() again on every rank."
             )
-        self.layout.engine.check()
+        engine.check()
 
     def _refresh(self, optimizers: Sequence[AdoptedOptimizer]) -> None:
-        """Catches up with changes to the model and to `optimizers`. A new plan is collective."""
-        self.require_no_round()
+        self.require_idle()
         self._hooks.reset()
         self.backend.follow_torch_threads()
-        moved = self.layout.weights.moved()
-        if (
-            not self._has_same_parameters()
-            or self.layout.has_thawed()
-            or not all(slot.fits(slot.parameter) for slot in moved)
-            or not all(adopted.is_planned() for adopted in optimizers)
-        ):
-            self._replan()
-        elif moved:
-            self.layout.weights.follow(moved)
-            self._attach_hooks()  # a change of dtype or device, even undone, drops them
-
-    def _has_same_parameters(self) -> bool:
-        if not self._structure.changed():
-            return True
-        current = {id(p) for p in self.module.parameters()}
-        if current == self._in_model:
-            self._structure = survey.Structure(self.module)
-            return True
-        for adopted in self.optimizers:
-            for group in adopted.optimizer.param_groups:
-                for p in group["params"]:
-                    if id(p) in self._in_model and id(p) not in current:
-                        raise TrainingError(
-                            f"parameter '{self.layout.slot_of[id(p)].name}' was replaced or "
-                            "removed after fuse(), but the optimizer still has the old one. "
-                            "Change weights in place (load_state_dict without assign=True), or "
-                            "close(), build a new optimizer and fuse() again. Do not add FSDP."
-                        )
-        return False
-
-    def _replan(self) -> None:
-        old = self.layout
-        members = self._survey(self.backend.device, {id(s.parameter) for s in old.averaged})
-        self._release()
-        new = [m.parameter for m in members if m.shared and id(m.parameter) not in old.slot_of]
-        self._plan(members, new)
-
-    def _release(self) -> None:
-        """Takes state and gradients out of the transport's memory."""
-        for adopted in self.optimizers:
-            adopted.release_state()
-        self.rounds.release_gradients()
+        self.planner.refresh(optimizers)
 
     def before_forward(self, synchronise: bool) -> None:
         """Communicates only for a pass that trains, so that one rank may evaluate alone."""
-        if in_backward():  # the whole model is under activation checkpointing
+        if torch_compat.in_backward():  # the whole model is under activation checkpointing
             return
         self.backend.native_device.check()  # a GPU may have failed since the last call
         with_gradients = torch.is_grad_enabled()
@@ -232,68 +146,84 @@ class Coordinator:
             if self.observer:
                 self.observer.before_forward()
             self._refresh(self.optimizers if self.options.overlap == "update" else ())
-            self.rounds.note_held_gradients()
-        if self._buffers and with_gradients and self.module.training:
-            self._buffers.before_training(self._structure.buffers(), self.layout, synchronise)
+        if self.is_uneven:
+            return
+        if self.buffers and with_gradients and self.module.training:
+            self.buffers.before_training(self.layout, synchronise)
         else:
             self.align_buffers()
 
     def align_buffers(self) -> None:
         """Local: takes rank 0's buffers as of the last backward pass."""
-        if self._buffers:
-            self._buffers.before_evaluation()
+        if self.buffers:
+            self.buffers.before_evaluation()
 
     def after_forward(self, output: Any, synchronise: bool) -> None:
         # First, so that its hooks on the output, and the callbacks they queue, run before ours.
-        if self.observer and not in_backward():
+        if self.observer and not torch_compat.in_backward():
             self.observer.after_forward(output)
-        self._hooks.after_forward(output, synchronise)
+        self.expect_backward(output, synchronise)
 
-    @property
-    def overlap(self) -> str:
-        if self.options.overlap:
-            return self.options.overlap
-        # Two streams of collectives in one backward pass could interleave differently by rank.
-        rivals = any(other is not self and other.ranks.group is self.ranks.group for other in _open)
-        return "none" if rivals or self._structure.has_sync_batch_norm else "reduce"
+    def expect_backward(self, output: Any, synchronise: bool) -> None:
+        self._hooks.after_forward(output, synchronise, self.planner.weights.any_trainable())
 
-    def begin_round(self) -> None:
-        if self.options.overlap != "update":
-            self.rounds.begin(_OVERLAPS[self.overlap])
+    def begin_reduction(self) -> None:
+        if self.options.overlap != "update" or self.is_uneven:
+            overlap = "reduce" if self.overlap == "update" else self.overlap
+            self.reducer.begin(_OVERLAPS[overlap], _C.Step())
             return
         if self._early:
-            self._early.require_stepped()
-        if moved := self.layout.weights.moved():
-            raise updates.broken_promise(f"'{moved[0].name}' has moved since the forward pass")
-        self.layout.weights.before_update()
-        self._early = updates.EarlyUpdate(self.optimizers)
-        self.rounds.begin(_C.Overlap.UPDATE, self._early.step, self._early.parameters)
+            self._early.require_stepped(
+                "a second backward() came before optimizer.step(). Accumulate under no_sync()"
+            )
+        weights = self.planner.weights
+        if moved := weights.moved():
+            raise broken_promise(f"'{moved[0].name}' has moved since the forward pass")
+        weights.before_update()
+        self._early = EarlyUpdate(self.optimizers, self.reducer)
+        self.reducer.begin(_C.Overlap.UPDATE, self._early.step)
 
-    def finish_round(self) -> None:
-        self.rounds.finish()
-        self._hooks.round_ended()
-        if self._early:
-            self.layout.weights.after_update()
-            self._early.round_ended()
-        if self._buffers:
-            self._buffers.after_backward(self._structure.buffers(), self.layout)
+    def finish_reduction(self) -> None:
+        shares_buffers = self.buffers is not None and not self.is_uneven
+        self.reducer.finish(
+            self.buffers.take_snapshot() if self.buffers and shares_buffers else None
+        )
+        self._hooks.reduction_ended()
+        if self._early and self._early.reduction_ended():
+            self.planner.weights.after_update()
+        if self.gradient_scale != 1:
+            grads = (info.parameter.grad for info in self.layout.averaged)
+            torch_compat.foreach_mul_([g.data for g in grads if g is not None], self.gradient_scale)
+        self._reductions += 1
+        if self._reductions == _PASSES_BEFORE_NO_OPTIMIZER and not self.optimizers:
+            self.planner.notices.no_optimizer(self._reductions)
+
+    def average_now(self) -> None:
+        """A reduction outside backward, of whatever is in `.grad`."""
+        self.reducer.begin(_C.Overlap.NONE, _C.Step())
+        self.finish_reduction()
 
     def step(self, adopted: AdoptedOptimizer) -> None:
-        if in_backward() and self.rounds.active:
+        if torch_compat.in_backward() and self.layout.engine.in_backward:
             raise TrainingError(
                 "optimizer.step() was called during backward(). Call it afterwards; "
                 'overlap="update" is the way to update during backward.'
             )
         self._refresh(self.optimizers)
-        if self._hooks.unreduced and self._has_gradients():
-            self._warn_of_bypass()
-            self._average_now()
+        was_early = self._early is not None and self._early.confirm(adopted)
+        if self._hooks.unreduced and self.backend.ranks.size > 1 and self._has_gradients():
+            self.planner.notices.not_averaged()
+            self.average_now()
             self.align_buffers()  # no forward pass may come through the wrapper to do it
-        elif self.rounds.has_assigned_gradients():
-            self._average_now()
-        done = self._early is not None and self._early.confirm(adopted)
-        updates.run_step(adopted, self.rounds, skip_averaged=done)
+        elif self.reducer.has_assigned_gradients():
+            self.average_now()
+        replicas = None if self.is_uneven else self._replicas
+        run_step(adopted, self.reducer, self.planner.weights, replicas, was_early)
         self.steps += 1
+        self.fused_steps += adopted.rule is not None
+
+    def _has_gradients(self) -> bool:
+        return any(info.parameter.grad is not None for info in self.layout.averaged)
 
     def end_period(self) -> None:
         """Collective under averaging, and else nothing."""
@@ -301,36 +231,18 @@ class Coordinator:
             self._refresh(self.optimizers)
             self.averager.average(self.optimizers)
 
-    def _average_now(self) -> None:
-        self.begin_round()
-        self.finish_round()
-
-    def _warn_of_bypass(self) -> None:
-        if not self._warned_of_bypass and self.backend.ranks.size > 1:
-            self._warned_of_bypass = True
-            warnings.warn(
-                "gradients had not been averaged before optimizer.step(), so it did that itself. "
-                "Anything that read or clipped .grad saw this rank's alone. Call the model that "
-                "fuse() returned, and run the last forward pass of a step outside no_sync().",
-                stacklevel=1,
-            )
-
     def close(self) -> None:
         """Collective unless the transport is one-sided or nothing is sharded or averaged."""
-        if self.rounds.active:  # releases the other ranks, and the gradients lent to a GPU
+        if self.layout.engine.in_backward:  # releases the other ranks, and a GPU's gradients
             self.layout.engine.fail("the model was closed after a backward() that was interrupted")
         try:
-            if self.averager and any(self.averager.steps):
+            if self.averager and any(self.averager.steps.values()):
                 self.end_period()
-            self._release()
+            self.planner.release()
         except FastdpError as error:
             warnings.warn(f"close() could not recover everything: {error}", stacklevel=3)
-            for slot in self.layout.averaged:
-                if isinstance(slot.parameter.grad, ShardedGrad):
-                    slot.parameter.grad = None
-        self._hooks.detach()
-        self.layout.weights.release()
-        for adopted in self.optimizers:
-            adopted.uninstall()
-        _open.discard(self)
-        self._drain()
+            for info in self.layout.averaged:
+                if isinstance(info.parameter.grad, ShardedGrad):
+                    info.parameter.grad = None
+        self.planner.close()
+        self._unregister()

@@ -61,6 +61,8 @@ class Options:
     forward_sync_buffers: bool
     master_weights: bool
     averaging: Averaging | None
+    init_sync: bool = True
+    init_sync_buffers: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fastdp import _C, torch_compat
-from fastdp.errors import InputError
+from fastdp.errors import InputError, TrainingError
 from fastdp.parallel.optim import rules
 from fastdp.solver.checkpoint.snapshot import History
 from fastdp.solver.config import SolverConfig
@@ -30,7 +30,7 @@ def history_names(solver_type: str) -> tuple[str, ...]:
 
 
 class SolverOptimizer(torch.optim.Optimizer):
-    """One group for each pair of lr_mult and decay_mult. It has no step() until it is fused."""
+    """One group for each pair of lr_mult and decay_mult. It can step only while it is fused."""
 
     # Tells the engine not to remind the user of consolidate_state_dict().
     consolidated_by_solver = True
@@ -71,6 +71,12 @@ class SolverOptimizer(torch.optim.Optimizer):
             ],
             defaults,
         )
+
+    def step(self, closure: Any = None) -> Any:
+        """The engine passes the closure that runs its kernel."""
+        if closure is None:
+            raise TrainingError("the solver has been closed, so it can take no more steps.")
+        return closure()
 
     def set_schedule(self, rate: float, momentum: float) -> None:
         for group in self.param_groups:

@@ -91,7 +91,7 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
     for (int index = count - 1; index >= 0; --index) {
       const Buffer& lent = trainee.gradients[index];
       stream_of(index).copy(lent.at(0), inputs[step * count + index].at(0), lent.bytes);
-      trainee.engine.offer(index, Offer::kGradient, lent.at(0), stream_of(index).handle());
+      trainee.engine.mark_ready(index, Gradient::kDense, lent.at(0), stream_of(index).handle());
     }
     trainee.engine.finish_backward(main.handle());
     if (&stream_of(0) == &branch) branch.poison(trainee.gradients[0]);

@@ -62,7 +62,7 @@ class Trainee {
   void backward(Stream stream) {
     engine.begin_backward(Overlap::kReduce, {}, {});
     for (int index = plan->size() - 1; index >= 0; --index) {
-      engine.offer(index, Offer::kGradient, gradients[index].at(0), stream);
+      engine.mark_ready(index, Gradient::kDense, gradients[index].at(0), stream);
     }
     engine.finish_backward(stream);
   }

@@ -134,7 +134,7 @@ class Scenario {
       }
       if (!uses(rank_, index)) continue;
       device_->upload(p.gradient.at(0), local.data(), p.gradient.bytes);
-      engine_.offer(index, Offer::kGradient, p.gradient.at(0), kStream);
+      engine_.mark_ready(index, Gradient::kDense, p.gradient.at(0), kStream);
     }
     const std::vector<int> elsewhere = engine_.finish_backward(kStream);
     const bool lacks = rank_ != 0 && !accumulate;
@@ -213,7 +213,7 @@ class Scenario {
     Parameter& p = parameters_[0];
     const std::vector<float> ours(p.want_weight.size(), rank_ + 7), first(ours.size(), 7);
     device_->upload(p.gradient.at(0), ours.data(), p.gradient.bytes);
-    engine_.broadcast(p.gradient.at(0), p.gradient.bytes, kStream);
+    engine_.broadcast_buffers(p.gradient.at(0), p.gradient.bytes, {}, kStream);
     expect("broadcast", 0, p.gradient.at(0), first.data(), first.size());
   }
 

@@ -62,7 +62,7 @@ Bytes run_case(const cpu::Kernels& kernels, unsigned seed) {
   }
   for (int step = 1; step <= 3; ++step) {
     const bool edit = step == 3 && replicas > 0 && count > 0;
-    if (edit) weights.back() ^= 1;
+    if (edit) weights.back() ^= 0x40;  // the top bit of the exponent
     task.scalars = hyper.scalars(step);
     const int unlike =
         kernels.update(hyper.formula(), dtype, master, task, {offsets.data(), replicas});

@@ -217,8 +217,6 @@ def unsupported(job):
         job.start(SGD, DistributedDataParallel(job.mlp()))
     with raises("comm hooks"):
         model.register_comm_hook(None, lambda state, bucket: None)
-    with raises("join"):
-        torch.distributed.algorithms.Join([model])
     with raises("separate tensors over the same memory"):
         job.start(SGD, sharing_memory())
     with raises("none of the optimizer's parameters"):

@@ -14,7 +14,7 @@ from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 import fastdp
-from fastdp.tensors import CAN_EVICT
+from fastdp.torch_compat import CAN_MOVE_STORAGE
 from tests.ranks import run
 from tests.twins import (
     SETTINGS,
@@ -276,7 +276,7 @@ def compiled(job):
     ],
 )
 def test_as_under_ddp(setting, script):
-    if script is swapped_data and setting.shard and not CAN_EVICT:
+    if script is swapped_data and setting.shard and not CAN_MOVE_STORAGE:
         with pytest.raises(AssertionError, match="Keep a clone"):
             compare(script, setting)
     else:

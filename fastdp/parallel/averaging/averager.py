@@ -1,12 +1,11 @@
 """Parameter averaging: each rank steps alone, and every few steps all take the mean.
 
-The engine that trains is that of a single rank. This counts its steps and does all the talking.
+The engine that trains is that of a single rank. This counts its steps and communicates.
 """
 
 import contextlib
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -15,19 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
+from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel.averaging import averaged_state
-from fastdp.parallel.averaging.means import Means, Operand, fingerprints
+from fastdp.parallel.averaging import state as averaged_state
+from fastdp.parallel.averaging.allreduce import Allreduce, Operand, fingerprints
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
-from fastdp.parallel.optim.state import MASTER
+from fastdp.parallel.optim.shards import MASTER
 from fastdp.parallel.options import Options
-from fastdp.parallel.plan import survey
 from fastdp.parallel.plan.backend import Backend
-from fastdp.parallel.plan.layout import Slot, is_plain
-from fastdp.tensors import empty_as, overwrite_through
-
-_TAKES_SCALER = "_step_supports_amp_scaling"
+from fastdp.parallel.plan.broadcast import overwrite_through
+from fastdp.parallel.plan.parameters import ParameterInfo, shared_buffers, shared_parameters
+from fastdp.tensors import empty_as, is_plain
 
 
 class _Report(NamedTuple):
@@ -35,7 +33,7 @@ class _Report(NamedTuple):
 
     steps: dict[int, int]  # in this period, for each optimizer whose period ends
     forms: list[str]
-    prints: list[int | None]  # None for a weight that is being trained, and so sure to differ
+    checksums: list[int | None]  # None for a weight that is being trained, and so sure to differ
     states: list[averaged_state.Description]
 
 
@@ -45,7 +43,6 @@ class Averager:
     def __init__(
         self,
         module: nn.Module,
-        optimizers: Sequence[AdoptedOptimizer],
         device: torch.device,
         options: Options,
         ranks: Ranks,
@@ -54,27 +51,28 @@ class Averager:
         assert options.averaging is not None
         self.settings = options.averaging
         self.backend = Backend(ranks, device, dataclasses.replace(options, shard=False))
-        self.steps = [0] * len(optimizers)  # since each one's last average
+        self.steps: dict[int, int] = {}  # by optimizer, since its last average
         self.averages = 0
         # A Monitor puts its own here, to tell waiting and communication from the update.
         self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self._module = module
-        self._optimizers = optimizers
+        self._optimizers: list[AdoptedOptimizer] = []
         self._ranks = ranks
-        self._means = Means(self.backend)
+        self._allreduce = Allreduce(self.backend)
         self._stepping: set[int] = set()
 
-    def install(self) -> None:
-        for adopted in self._optimizers:
-            # With this set, a GradScaler calls `step` even after an overflow, and shows itself.
-            adopted.replace(_TAKES_SCALER, True)
-            optimizer = adopted.optimizer
-            adopted.handles += [
-                optimizer.register_step_pre_hook(functools.partial(self._before_step, adopted)),
-                optimizer.register_step_post_hook(functools.partial(self._after_step, adopted)),
-            ]
+    def install(self, adopted: AdoptedOptimizer) -> None:
+        self._optimizers.append(adopted)
+        self.steps[adopted.number] = 0
+        # With this set, a GradScaler calls `step` even after an overflow, and shows itself.
+        adopted.replace(torch_compat.HANDLES_GRAD_SCALER, True)
+        optimizer = adopted.optimizer
+        adopted.handles += [
+            optimizer.register_step_pre_hook(functools.partial(self._before_step, adopted)),
+            optimizer.register_step_post_hook(functools.partial(self._after_step, adopted)),
+        ]
 
-    @torch._disable_dynamo
+    @torch_compat.never_compiled
     def _before_step(
         self, adopted: AdoptedOptimizer, optimizer: Optimizer, _: Any, kwargs: dict[str, Any]
     ) -> None:
@@ -85,10 +83,10 @@ class Averager:
                 "averaging cannot be used with a GradScaler, which would skip steps on some ranks "
                 "only. Use bfloat16 and GradScaler(enabled=False), or leave averaging out."
             )
-        self._means.check()
+        self._allreduce.check()
         self._stepping.add(adopted.number)
 
-    @torch._disable_dynamo
+    @torch_compat.never_compiled
     def _after_step(self, adopted: AdoptedOptimizer, *_: Any) -> None:
         # The hooks run twice if a subclass's `step` calls its parent's.
         if adopted.number in self._stepping:
@@ -99,7 +97,7 @@ class Averager:
 
     def restart(self) -> None:
         """Begins a new period, after every rank has loaded the same weights."""
-        self.steps = [0] * len(self.steps)
+        self.steps = dict.fromkeys(self.steps, 0)
 
     def average(self, due: Sequence[AdoptedOptimizer]) -> None:
         """Collective: ends the periods of these optimizers."""
@@ -113,7 +111,9 @@ class Averager:
                     self._reset(stepped)
         except BaseException as error:
             # Some tensors may hold means by now, and others not.
-            self._means.fail(str(error) or f"averaging was interrupted by {type(error).__name__}")
+            self._allreduce.fail(
+                str(error) or f"averaging was interrupted by {type(error).__name__}"
+            )
             raise
         for adopted in due:
             self.steps[adopted.number] = 0
@@ -121,7 +121,7 @@ class Averager:
 
     def _shared(self, optimizers: Sequence[AdoptedOptimizer]) -> list[tuple[Any, str, Tensor]]:
         """(optimizer's state, name, parameter), except for those that stay each rank's own."""
-        names = {id(p): name for name, p in survey.shared_parameters(self._module).items()}
+        names = {id(p): name for name, p in shared_parameters(self._module).items()}
         return [
             (adopted.optimizer.state, names[id(p)], p)
             for adopted in optimizers
@@ -132,13 +132,13 @@ class Averager:
 
     def _tensors(self, due: Sequence[AdoptedOptimizer]) -> dict[str, Tensor]:
         """All that is shared, but for weights in the middle of another optimizer's period."""
-        tensors = survey.shared_parameters(self._module)
+        tensors = shared_parameters(self._module)
         others = self._shared([adopted for adopted in self._optimizers if adopted not in due])
         ours = {name for _, name, _ in self._shared(due)} if others else set()
         for name in {name for _, name, _ in others} - ours:
             del tensors[name]
         if self.backend.options.forward_sync_buffers:
-            tensors |= survey.shared_buffers(self._module)
+            tensors |= shared_buffers(self._module)
         return {name: t for name, t in tensors.items() if is_plain(t) and not t.is_quantized}
 
     def _exchange(
@@ -148,17 +148,19 @@ class Averager:
         # Whatever else is the same everywhere is not sent: a mean would round it, or overflow.
         trained = {name for _, name, p in updated if p.requires_grad}
         rest = {name: tensor.data for name, tensor in tensors.items() if name not in trained}
-        prints = dict(zip(rest, fingerprints([*rest.values()], self.backend.device), strict=True))
+        checksums = dict(
+            zip(rest, fingerprints([*rest.values()], self.backend.device), strict=True)
+        )
         stateful = updated if self.settings.state == "average" else []
-        reports = self._compare_notes(
+        reports = self._exchange_reports(
             _Report(
                 {adopted.number: self.steps[adopted.number] for adopted in due},
                 [_form(name, tensor) for name, tensor in tensors.items()],
-                [prints.get(name) for name in tensors],
+                [checksums.get(name) for name in tensors],
                 [averaged_state.describe(state.get(p, {}), name) for state, name, p in stateful],
             )
         )
-        columns = zip(tensors.values(), *(report.prints for report in reports), strict=True)
+        columns = zip(tensors.values(), *(report.checksums for report in reports), strict=True)
         differing = [t for t, *seen in columns if None in seen or len(set(seen)) > 1]
         arrays = []
         for index, (state, name, p) in enumerate(stateful):
@@ -172,10 +174,11 @@ class Averager:
             if holders < self._ranks.size:
                 array.mul_(self._ranks.size / holders)
 
-    def _compare_notes(self, ours: _Report) -> list[_Report]:
+    def _exchange_reports(self, ours: _Report) -> list[_Report]:
         with self.phase("waiting"):
-            self._means.meet([h for adopted in self._optimizers for h in adopted.hyperparameters()])
-        reports = [pickle.loads(part) for part in self._ranks.all_gather_bytes(pickle.dumps(ours))]
+            groups = [group for adopted in self._optimizers for group in adopted.hyperparameters()]
+            self._allreduce.barrier(groups, [s for a in self._optimizers for s in a.settings()])
+        reports = self._ranks.all_gather_object(ours)
         first = reports[0]
         for rank, report in enumerate(reports):
             if report.steps != first.steps:
@@ -200,7 +203,7 @@ class Averager:
         masters = self._masters(real)
         operands = [(masters.get(id(t), t.data), t) for t in real]
         with torch.inference_mode():  # which may also write to buffers that were made in that mode
-            self._means.replace(operands + state, purpose)
+            self._allreduce.average(operands + state, purpose)
             for tensor in real:
                 if id(tensor) in masters:
                     tensor.data.copy_(masters[id(tensor)])
@@ -210,44 +213,45 @@ class Averager:
         # So that autograd notices an average between a forward pass and its backward pass.
         torch.autograd.graph.increment_version([t for t in real if t.requires_grad])
 
-    def _with_masters(self) -> list[tuple[AdoptedOptimizer, tuple[str, ...], Slot]]:
+    def _with_masters(self) -> list[tuple[AdoptedOptimizer, int, ParameterInfo]]:
         if not self.backend.options.master_weights:
             return []
         return [
-            (adopted, names, slot)
+            (adopted, group, info)
             for adopted in self._optimizers
-            for names, slots in adopted.groups
-            for slot in slots
-            if slot.averaged and slot.home.dtype != torch.float32
+            if adopted.state
+            for group, (_, infos) in enumerate(adopted.state.groups)
+            for info in infos
+            if info.averaged and info.weight.dtype != torch.float32
         ]
 
     def _masters(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """By id, the fp32 values of the weights that the kernel updates through a master."""
         wanted, masters = set(map(id, tensors)), {}
-        for adopted, _, slot in self._with_masters():
-            weight = slot.parameter.data
-            if id(slot.parameter) not in wanted:
+        for adopted, _, info in self._with_masters():
+            weight = info.parameter.data
+            if id(info.parameter) not in wanted:
                 continue
             precise = empty_as(weight, torch.float32).copy_(weight)
-            master = adopted.optimizer.state.get(slot.parameter, {}).get(MASTER)
+            master = adopted.optimizer.state.get(info.parameter, {}).get(MASTER)
             if master is not None:  # as in the kernel, a weight that was edited wins
                 master = master.to(precise)
                 torch.where(master.to(weight.dtype) == weight, master, precise, out=precise)
-            masters[id(slot.parameter)] = precise
+            masters[id(info.parameter)] = precise
         return masters
 
     def _store_masters(self, masters: dict[int, Tensor]) -> None:
-        for adopted, names, slot in self._with_masters():
-            if id(slot.parameter) not in masters:
+        for adopted, group, info in self._with_masters():
+            if id(info.parameter) not in masters:
                 continue
-            entry = adopted.optimizer.state[slot.parameter]
+            entry = adopted.optimizer.state[info.parameter]
             if getattr(entry.get(MASTER), "dtype", None) == torch.float32:
-                entry[MASTER].copy_(masters[id(slot.parameter)])
+                entry[MASTER].copy_(masters[id(info.parameter)])
             else:
-                entry[MASTER] = masters[id(slot.parameter)].clone()
+                entry[MASTER] = masters[id(info.parameter)].clone()
             # torch's Adam takes an entry that is not empty to be complete.
-            if adopted.rule and adopted.rule.saves_step:
-                adopted.state.addresses(slot, names)
+            if adopted.state and adopted.rule and adopted.rule.saves_step:
+                adopted.state.bind(info.index, group)
 
     def _reset(self, stepped: Sequence[AdoptedOptimizer]) -> None:
         masters = self._masters([p for _, _, p in self._shared(stepped)])

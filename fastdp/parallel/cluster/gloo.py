@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import UnavailableError
-from fastdp.parallel.cluster.lifetime import spare_in_forks
+from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
 from fastdp.parallel.cluster.private_group import private_gloo_group
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.tensors import TORCH_DTYPES, bytes_of
@@ -71,4 +71,6 @@ class GlooCommunicator:
                 then()
 
     def abort(self, reason: str) -> None:
+        if self._started:  # destroying the group would wait for these, and hold up the exit
+            keep_forever(self._gloo)
         self._waiter.announce_failure(reason)

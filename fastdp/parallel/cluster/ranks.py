@@ -86,10 +86,10 @@ class Ranks:
         """Every rank's `value`, which must be picklable."""
         return [pickle.loads(part) for part in self.all_gather_bytes(pickle.dumps(value))]
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """From the group's rank 0."""
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """From that rank of the group."""
         copied = tensor.to(self._comm_device)
-        self._wait(dist.broadcast(copied, group=self.group, group_src=0, async_op=True))
+        self._wait(dist.broadcast(copied, group=self.group, group_src=source, async_op=True))
         tensor.copy_(copied)
 
     def _wait(self, work: dist.Work | None) -> None:

@@ -1,28 +1,28 @@
-"""Decides, from inside autograd, when a round begins and ends."""
+"""Decides, from inside autograd, when a reduction begins and ends."""
 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from fastdp.parallel.gradients.rounds import Arrival, Rounds
-from fastdp.parallel.plan.layout import Layout, Slot
+from fastdp import _C, torch_compat
+from fastdp.errors import InputError
+from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.tensors import tensors_in
 
-
-class RoundOwner(Protocol):
-    rounds: Rounds
-
-    def require_no_round(self) -> None: ...
-    def begin_round(self) -> None: ...
-    def finish_round(self) -> None: ...
+T = TypeVar("T")
 
 
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+class Owner(Protocol):
+    @property
+    def reducer(self) -> Reducer: ...
+    def require_idle(self) -> None: ...
+    def begin_reduction(self) -> None: ...
+    def finish_reduction(self) -> None: ...
 
 
 def _gradient_accumulator(parameter: Tensor) -> Any:
@@ -34,55 +34,49 @@ def _gradient_accumulator(parameter: Tensor) -> Any:
     return node
 
 
-def _weakly(method: Callable[[], None]) -> Callable[..., None]:
+def _weakly(method: Callable[[], T]) -> Callable[..., T | None]:
     """The garbage collector cannot see into autograd's nodes, so a hook must not own its owner."""
     reference = weakref.WeakMethod(method)
 
-    def hook(*_: Any) -> None:
-        if alive := reference():
-            alive()
+    def hook(*_: Any) -> T | None:
+        alive = reference()
+        return alive() if alive else None
 
-    disabled: Callable[..., None] = torch.compiler.disable(hook)
-    return disabled
+    return torch_compat.never_compiled(hook)
 
 
 def _nothing() -> None:
     return None
 
 
-class Hooks:
-    """A parameter's hook only takes a note, unless it is the first or fills its bucket.
+class BackwardHooks:
+    """The parameters' own hooks are native. They call `on_first_gradient` once in each pass."""
 
-    Python that runs between autograd's kernels finds the caches cold, and so costs several times
-    what it does in one loop over the notes.
-    """
-
-    def __init__(self, owner: RoundOwner) -> None:
+    def __init__(self, owner: Owner) -> None:
         self._owner = weakref.proxy(owner)
         self._handles: dict[Any, Any] = {}
-        self._on_output = _weakly(self._arm)
+        self.on_first_gradient = _weakly(self._begin)
+        self._on_output_gradient = _weakly(self._enter_from_output)
         self._on_end = _weakly(self._end)
-        self._arrivals: list[Arrival] = []
-        # For each bucket, how many more hooks may fire before one of them must call `_attend`.
-        self._quiet_for: list[int] = []
         # The latest forward pass asked for averaging, and has not had it.
         self._expected = False
+        # Every forward pass since the last reduction has a graph that shows all it will do.
+        self._graphs_are_complete = True
+        # This backward pass must take part in a reduction even if it reaches no parameter.
+        self._must_reduce = False
+        self._has_trainable = False
         # The queued end-of-backward callback. It dies with a pass that raises.
         self._queued: Callable[[], object] = _nothing
         # A backward pass has left gradients that are this rank's alone.
         self.unreduced = False
 
-    def attach(self, layout: Layout) -> None:
+    def attach(self, reducer: Reducer) -> None:
         hooked = self.detach()
-        self._quiet_for = [0] * len(layout.buckets)
-        attend = _weakly(self._attend)
-        for slot in layout.averaged:
-            node = _gradient_accumulator(slot.parameter)  # kept: autograd holds it only weakly
-            if node not in hooked and slot.parameter.grad is not None:  # it arrived unseen
+        for info in reducer.layout.averaged:
+            node = _gradient_accumulator(info.parameter)
+            if node not in hooked and info.parameter.grad is not None:  # it arrived unseen
                 self.unreduced = True
-            bucket = layout.placements[slot.index].bucket
-            hook = _note_taker(slot, bucket, layout.stream, self._arrivals, self._quiet_for, attend)
-            self._handles[node] = node.register_hook(hook)
+            self._handles[node] = node.register_hook(reducer.table.make_hook(info.index, node))
 
     def detach(self) -> set[Any]:
         """Returns the nodes that were hooked."""
@@ -91,78 +85,67 @@ class Hooks:
             handle.remove()
         return set(handles)
 
-    def _stay_quiet(self, hooks: int) -> None:
-        self._quiet_for[:] = [hooks] * len(self._quiet_for)
-
     def reset(self) -> None:
-        """Outside backward."""
-        self._queued = _nothing
-        self._arrivals.clear()
-        self._stay_quiet(0)
+        """Outside a reduction."""
+        self._queued, self._must_reduce = _nothing, False
+        self._owner.reducer.table.reset()
 
-    def after_forward(self, output: Any, synchronise: bool) -> None:
+    def after_forward(self, output: Any, synchronise: bool, has_trainable: bool) -> None:
         self._expected = synchronise and bool(self._handles)
-        if self._expected:
-            for tensor in tensors_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(self._on_output)
-
-    def _arm(self) -> None:
-        # The outputs' hooks get here first as a rule. From a parameter's hook under reentrant
-        # checkpointing, the callback would run at the end of the inner backward pass.
-        if self._queued() is None:
-            self._owner.require_no_round()
-            self.reset()
-            callback = functools.partial(self._on_end)
-            self._queued = weakref.ref(callback)
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-    def _take_arrivals(self) -> list[Arrival]:
-        # The hook of a parameter that was frozen after the forward pass fires, but adds nothing.
-        arrivals = [arrival for arrival in self._arrivals if arrival[0].parameter.requires_grad]
-        self._arrivals.clear()
-        return arrivals
-
-    def _attend(self) -> None:
-        rounds, arrivals = self._owner.rounds, self._take_arrivals()
-        if not arrivals:
+        self._has_trainable = has_trainable
+        if not self._expected:
             return
-        if rounds.active:
-            rounds.offer(arrivals)
-        elif self._expected or self._queued():
-            self._arm()
-            self._owner.begin_round()
-            rounds.offer(arrivals)
-            self._quiet_for[:] = rounds.missing()
-        else:
+        outputs = [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+        for tensor in outputs:
+            tensor.register_hook(self._on_output_gradient)
+        # A Python function, such as reentrant checkpointing, may reach parameters by a backward
+        # pass of its own. Looking for one is worth it only if some parameter has gone unused.
+        self._graphs_are_complete &= self._owner.reducer.table.had_unused and not (
+            _C.graph_has_node([tensor.grad_fn for tensor in outputs], BackwardCFunction)
+        )
+
+    def _enter_from_output(self) -> None:
+        if self._enter() and torch_compat.backward_accumulates():
+            self._must_reduce = self._expected and self._has_trainable
+            if self._graphs_are_complete:
+                self._owner.reducer.table.find_absent()
+
+    def _enter(self) -> bool:
+        """Queues the end-of-backward callback. False if this pass has done so already.
+
+        The outputs' hooks get here first as a rule. From a parameter's hook under reentrant
+        checkpointing, the callback would run at the end of the inner backward pass.
+        """
+        if self._queued() is not None:
+            return False
+        if torch_compat.in_compiled_autograd():
+            raise InputError(
+                "fastdp cannot average gradients under compiled autograd. Leave "
+                "torch._dynamo.config.compiled_autograd off; torch.compile(model) works without it."
+            )
+        self._owner.require_idle()
+        self.reset()
+        callback = functools.partial(self._on_end)
+        self._queued = weakref.ref(callback)
+        torch_compat.at_end_of_backward(callback)
+        return True
+
+    def _begin(self) -> bool:
+        if not (self._expected or self._queued()):
             self.unreduced = True
-            self._stay_quiet(len(self._handles))
+            return False
+        self._enter()
+        self._owner.begin_reduction()
+        return True
 
     def _end(self) -> None:
-        rounds, arrivals = self._owner.rounds, self._take_arrivals()
-        self.reset()
-        if rounds.active:  # autograd.grad(), for one, fires no parameter's hook
-            rounds.offer(arrivals)
-            self._owner.finish_round()
+        engine, must_reduce = self._owner.reducer.layout.engine, self._must_reduce
+        self._queued, self._must_reduce = _nothing, False
+        if must_reduce and not engine.in_backward:
+            self._owner.begin_reduction()
+        if engine.in_backward:  # autograd.grad(), for one, fires no parameter's hook
+            self._owner.finish_reduction()
 
-    def round_ended(self) -> None:
+    def reduction_ended(self) -> None:
         self._expected = self.unreduced = False
-
-
-def _note_taker(
-    slot: Slot,
-    bucket: int,
-    stream: Callable[[], int],
-    arrivals: list[Arrival],
-    quiet_for: list[int],
-    attend: Callable[[], None],
-) -> Callable[[Any, Any], None]:
-    def hook(_inputs: Any, _outputs: Any) -> None:
-        arrivals.append((slot, stream()))
-        quiet_for[bucket] -= 1
-        if quiet_for[bucket] <= 0:
-            attend()
-
-    # Cheaper than torch.compiler.disable, for a backward() called from compiled code.
-    torch._dynamo.eval_frame.skip_code(hook.__code__)
-    return hook
+        self._graphs_are_complete = True

@@ -5,15 +5,16 @@ shards. Any other operation gathers the whole gradient and then runs on that.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastdp.parallel.gradients.shards import CONSUMED, Cell, Shards
+from fastdp import torch_compat
+from fastdp.parallel.gradients.shards import CONSUMED, GradientShards, ShardedValue
 from fastdp.tensors import empty_as
 
 aten = torch.ops.aten
@@ -26,19 +27,19 @@ _READ_MEMORY = (
 
 
 class ShardedGrad(Tensor):
-    cell: Cell
+    sharded_value: ShardedValue
     # An alias holds its original, so the original's reference count tells if any is in use.
     original: "ShardedGrad | None"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
-    def make(cell: Cell, original: "ShardedGrad | None" = None) -> "ShardedGrad":
-        weight = cell.slot.home
-        grad: ShardedGrad = Tensor._make_wrapper_subclass(
+    def make(value: ShardedValue, original: "ShardedGrad | None" = None) -> "ShardedGrad":
+        weight = value.info.weight
+        grad: ShardedGrad = torch_compat.make_wrapper_subclass(
             ShardedGrad, weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device
         )
-        grad.cell, grad.original = cell, original
+        grad.sharded_value, grad.original = value, original
         return grad
 
     @property
@@ -46,16 +47,15 @@ class ShardedGrad(Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, value: Tensor) -> None:
-        cell = self.cell
-        if isinstance(value, ShardedGrad) and value.cell is cell:  # from `p.grad.data *= 2`
+    def data(self, data: Tensor) -> None:
+        value = self.sharded_value
+        if isinstance(data, ShardedGrad) and data.sharded_value is value:  # from `p.grad.data *= 2`
             return
-        cell.assign(whole(value).detach())
         # Module.to() comes here with another dtype or device, which this tensor cannot take on.
-        _make_plain(cell)
+        _overwrite(value, whole(data).detach())
 
     @classmethod
-    @torch._disable_dynamo
+    @torch_compat.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -66,70 +66,73 @@ class ShardedGrad(Tensor):
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.cell.value() if isinstance(tensor, ShardedGrad) else tensor
+    return tensor.sharded_value.gathered() if isinstance(tensor, ShardedGrad) else tensor
 
 
 def is_consumed(grad: Tensor | None) -> bool:
-    return type(grad) is ShardedGrad and grad.cell.refusal is CONSUMED and grad.cell.whole is None
+    return type(grad) is ShardedGrad and grad.sharded_value.error is CONSUMED
 
 
-def _make_plain(cell: Cell) -> None:
-    parameter = cell.slot.parameter
-    if isinstance(parameter.grad, ShardedGrad) and parameter.grad.cell is cell:
-        parameter.grad = cell.whole
+def _overwrite(value: ShardedValue, tensor: Tensor) -> None:
+    """If this is the parameter's current gradient, the plain tensor takes its place."""
+    if value.error is not CONSUMED:  # that marker serves in every step
+        value.assign(tensor)
+    parameter = value.info.parameter
+    if isinstance(parameter.grad, ShardedGrad) and parameter.grad.sharded_value is value:
+        parameter.grad = tensor
 
 
 def _on_whole(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self.cell.value(), name)(*args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(self.sharded_value.gathered(), name)(
+        *args, **kwargs
+    )
 
 
 for _name in _READ_MEMORY:
     setattr(ShardedGrad, _name, _on_whole(_name))
 # Without this, clipping would dispatch once per tensor.
-_foreach_utils._foreach_supported_types.append(ShardedGrad)
+torch_compat.allow_in_foreach(ShardedGrad)
 
 
 def _run_on_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    whole_args, whole_kwargs = tree_map_only(ShardedGrad, whole, (args, kwargs))
+    whole_args, whole_kwargs = torch_compat.tree_map_only(ShardedGrad, whole, (args, kwargs))
     result = op(*whole_args, **whole_kwargs)
-    for position, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is None or not argument.alias_info.is_write:
-            continue
-        given = args[position] if position < len(args) else kwargs.get(argument.name)
-        for grad in tree_leaves(given):
-            if isinstance(grad, ShardedGrad):
-                grad.cell.edited = True
-                if result is grad.cell.whole:
-                    result = grad
+    for grad in torch_compat.tree_leaves(torch_compat.written_arguments(op, args, kwargs)):
+        if isinstance(grad, ShardedGrad):
+            grad.sharded_value.edited = True
+            if result is grad.sharded_value.whole:
+                result = grad
     return result
 
 
 def _by_shards(
-    tensors: Sequence[Tensor], wanted: Callable[[Cell], bool]
-) -> Iterator[tuple[Shards | None, list[int], list[Cell]]]:
-    """Positions and cells of each engine's wanted gradients; under None, the other positions."""
-    groups: dict[Shards | None, tuple[list[int], list[Cell]]] = defaultdict(lambda: ([], []))
-    for position, tensor in enumerate(tensors):
-        if isinstance(tensor, ShardedGrad) and wanted(tensor.cell):
-            positions, cells = groups[tensor.cell.shards]
-            cells.append(tensor.cell)
-        else:
-            positions = groups[None][0]
+    tensors: Sequence[Tensor], wanted: Callable[[ShardedValue], bool]
+) -> list[tuple[GradientShards | None, Sequence[int], list[ShardedValue]]]:
+    """Positions and values of each model's wanted gradients; under None, the others."""
+    values: list[Any] = list(map(getattr, tensors, repeat("sharded_value"), repeat(None)))
+    if values and values[0] and values[0].shards.are_untouched(values):  # as in a steady step
+        return [(values[0].shards, range(len(values)), values)]
+    groups: dict[GradientShards | None, tuple[list[int], list[ShardedValue]]] = defaultdict(
+        lambda: ([], [])
+    )
+    for position, value in enumerate(values):
+        positions, chosen = groups[value.shards if value and wanted(value) else None]
         positions.append(position)
-    return ((shards, positions, cells) for shards, (positions, cells) in groups.items())
+        chosen.append(value)
+    return [(shards, positions, chosen) for shards, (positions, chosen) in groups.items()]
 
 
 def _norms(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
-    if ord != 2 or len({tensor.dtype for tensor in tensors}) > 1:
+    if ord != 2 or len(set(map(attrgetter("dtype"), tensors))) > 1:
         return NotImplemented
     norms: dict[int, Tensor] = {}
-    for shards, positions, cells in _by_shards(tensors, Cell.is_in_shards):
+    for shards, positions, values in _by_shards(tensors, ShardedValue.is_in_shards):
         if shards:
-            found = shards.norms(cells).to(dtype or tensors[0].dtype).unbind()
+            found = shards.norms(values).to(dtype or tensors[0].dtype).unbind()
         else:
-            found = torch._foreach_norm([whole(tensors[i]) for i in positions], 2, dtype)
+            found = torch_compat.foreach_norm([whole(tensors[i]) for i in positions], 2, dtype)
         norms.update(zip(positions, found, strict=True))
-    return [norms[position] for position in range(len(tensors))]
+    return list(map(norms.__getitem__, range(len(tensors))))
 
 
 def _norm(
@@ -144,11 +147,11 @@ def _scale_all(tensors: Sequence[Tensor], factor: Tensor | float) -> Any:
         if factor.numel() != 1:
             return NotImplemented
         factor = whole(factor).reshape(())
-    for shards, positions, cells in _by_shards(tensors, lambda cell: not cell.refusal):
+    for shards, positions, values in _by_shards(tensors, lambda value: not value.error):
         if shards:
-            shards.scale(cells, factor)
+            shards.scale(values, factor)
         else:
-            torch._foreach_mul_([whole(tensors[i]) for i in positions], factor)
+            torch_compat.foreach_mul_([whole(tensors[i]) for i in positions], factor)
     return None
 
 
@@ -163,9 +166,9 @@ def _zero_all(tensors: Sequence[Tensor]) -> None:
         if not isinstance(tensor, ShardedGrad):
             tensor.zero_()
             continue
-        cell = tensor.cell
-        cell.assign((empty_as(tensor) if cell.whole is None else cell.whole).zero_())
-        _make_plain(cell)  # which autograd adds to much faster
+        value = tensor.sharded_value
+        # A plain tensor, because autograd adds to that much faster.
+        _overwrite(value, (empty_as(tensor) if value.whole is None else value.whole).zero_())
 
 
 def _for_one(for_all: Callable[..., Any]) -> Callable[..., Any]:
@@ -176,31 +179,30 @@ def _for_one(for_all: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_and_unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    for shards, positions, cells in _by_shards(tensors, Cell.is_in_shards):
+    for shards, positions, values in _by_shards(tensors, ShardedValue.is_in_shards):
         if shards:
-            found_inf.masked_fill_(~shards.norms(cells).isfinite().all(), 1)
-            shards.scale(cells, inverse_scale.reshape(()))
+            found_inf.masked_fill_(~shards.norms(values).isfinite().all(), 1)
+            shards.scale(values, inverse_scale.reshape(()))
         else:
             others = [whole(tensors[i]) for i in positions]
-            torch._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse_scale)
+            torch_compat.check_finite_and_unscale_(others, found_inf, inverse_scale)
 
 
 def _accumulate(grad: Tensor, other: Any, *, alpha: float = 1) -> Any:
-    node = torch._C._current_autograd_node()
     if (
         not isinstance(grad, ShardedGrad)
-        or getattr(node, "variable", None) is not grad.cell.slot.parameter
+        or torch_compat.accumulating_parameter() is not grad.sharded_value.info.parameter
         or alpha != 1
         or not isinstance(other, Tensor)
         or other.layout != torch.strided
     ):
         return NotImplemented
-    grad.cell.accumulate(whole(other))
+    grad.sharded_value.accumulate(whole(other))
     return grad
 
 
 def _alias(grad: ShardedGrad) -> ShardedGrad:
-    return ShardedGrad.make(grad.cell, grad if grad.original is None else grad.original)
+    return ShardedGrad.make(grad.sharded_value, grad if grad.original is None else grad.original)
 
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
@@ -208,14 +210,12 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.alias.default: _alias,
     aten.add_.Tensor: _accumulate,
     aten.linalg_vector_norm.default: _norm,
-    aten._foreach_norm.Scalar: _norms,
     aten.mul_.Tensor: _for_one(_scale_all),
-    aten._foreach_mul_.Tensor: _scale_all,
-    aten._foreach_mul_.Scalar: _scale_all,
     aten.div_.Tensor: _for_one(_divide_all),
-    aten._foreach_div_.Tensor: _divide_all,
-    aten._foreach_div_.Scalar: _divide_all,
     aten.zero_.default: _for_one(_zero_all),
-    aten._foreach_zero_.default: _zero_all,
-    aten._amp_foreach_non_finite_check_and_unscale_.default: _check_and_unscale,
+    **dict.fromkeys(torch_compat.FOREACH_NORM_OPS, _norms),
+    **dict.fromkeys(torch_compat.FOREACH_MUL_OPS, _scale_all),
+    **dict.fromkeys(torch_compat.FOREACH_DIV_OPS, _divide_all),
+    **dict.fromkeys(torch_compat.FOREACH_ZERO_OPS, _zero_all),
+    **dict.fromkeys(torch_compat.UNSCALE_OPS, _check_and_unscale),
 }

@@ -1,74 +1,105 @@
-"""Adopts an optimizer in place: the same object, with the kernel behind its `step`."""
+"""Adopts an optimizer in place: the same object, with the kernel behind its `step`.
 
-import functools
+Nothing replaces `step`, because schedulers and frameworks keep the one that they found. A step hook
+passes it a closure instead. That runs the script's own closure and then the kernel, and hides the
+parameter groups until `step` returns, so torch's loop over them has nothing left to do.
+"""
+
+import weakref
 from collections.abc import Callable
 from itertools import chain
-from types import MethodType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fastdp import _C
-from fastdp.parallel.optim.rules import common_hyperparameters, rule_for
-from fastdp.parallel.optim.state import MASTER, ShardedEntry, State
-from fastdp.parallel.plan.layout import Layout
+from fastdp import _C, torch_compat
+from fastdp.parallel.gradients.reducer import Reducer
+from fastdp.parallel.optim.rules import comparable_settings, rule_for
+from fastdp.parallel.optim.shards import MASTER, require_intact
+from fastdp.parallel.optim.state import ShardedEntry, State
+from fastdp.parallel.plan.parameters import OptimizerGroup, ParameterInfo
+from fastdp.parallel.plan.watch import Contents
 
-Closure = Callable[[], Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_adopted: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
-class Stepper(Protocol):
-    def step(self, adopted: "AdoptedOptimizer") -> None: ...
+def is_adopted(optimizer: Optimizer) -> bool:
+    return optimizer in _adopted
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class AdoptedOptimizer:
-    state: State  # only if there is a rule
-
     def __init__(self, number: int, optimizer: Optimizer, master_weights: bool) -> None:
         self.number = number
         self.optimizer = optimizer
         self.rule = rule_for(optimizer)
-        self._master_weights = master_weights
+        self.state: State | None = None  # only if there is a rule
+        self.in_other_optimizers: list[ParameterInfo] = []
         self.handles: list[Any] = []
+        self._master_weights = master_weights
         self._replaced: dict[str, Any] = {}
+        self._hidden_groups: list[dict[str, Any]] | None = None
         self._loading: dict[str, Any] = {}
 
-    def _grouping(self) -> list[tuple[tuple[str, ...], list[int]]]:
-        return [
-            (self.rule.state_names(group) if self.rule else (), list(map(id, group["params"])))
-            for group in self.optimizer.param_groups
-        ]
+    def groups(self) -> list[OptimizerGroup]:
+        lists = zip(self._parameter_lists(), self._state_names(), strict=True)
+        return [OptimizerGroup(self.number, g, *group) for g, group in enumerate(lists)]
+
+    def _parameter_lists(self) -> list[Any]:
+        return [group["params"] for group in self.optimizer.param_groups]
+
+    def _state_names(self) -> list[tuple[str, ...] | None]:
+        rule = self.rule
+        return [rule.state_names(group) if rule else None for group in self.optimizer.param_groups]
 
     def is_planned(self) -> bool:
         """False after a change, such as a new group, that needs a new plan."""
-        return self._grouping() == self._planned
+        same_parameters = not self._planned_parameters.changed(self._parameter_lists())
+        return same_parameters and self._state_names() == self._planned_names
 
     def hyperparameters(self) -> list[_C.Hyper]:
-        read = self.rule.hyperparameters if self.rule else common_hyperparameters
-        return [read(group) for group in self.optimizer.param_groups]
+        rule = self.rule
+        return (
+            [rule.hyperparameters(group) for group in self.optimizer.param_groups] if rule else []
+        )
 
-    def use(self, layout: Layout) -> None:
-        self._planned = self._grouping()
-        # What the kernel updates: for each group, the names of its states, and its parameters.
-        self.groups = [
-            (names, [layout.slot_of[i] for i in ids]) for names, ids in self._planned if self.rule
+    def settings(self) -> list[tuple[str, int]]:
+        """What the ranks compare in place of hyperparameters, if there is no rule."""
+        return [] if self.rule else comparable_settings(self.optimizer.param_groups)
+
+    def use(self, reducer: Reducer) -> None:
+        """Moves to a new plan."""
+        layout = self._layout = reducer.layout
+        self._planned_parameters = Contents(self._parameter_lists())
+        self._planned_names = self._state_names()
+        groups = [
+            (group.state_names or (), [layout.by_id[id(p)] for p in group.parameters])
+            for group in self.groups()
         ]
+        infos = chain.from_iterable(infos for _, infos in groups)
+        self.in_other_optimizers = [i for i in infos if i.averaged and len(i.groups) > 1]
         if self.rule:
-            self.state = State(self.optimizer, self.rule.saves_step, layout)
+            self.state = State(self.optimizer, self.rule.saves_step, layout, reducer.table, groups)
 
-    def install(self, stepper: Stepper) -> None:
-        optimizer = self.optimizer
-        self.replace("consolidate_state_dict", self.consolidate_state_dict)
+    def install(self, step: Callable[["AdoptedOptimizer"], None]) -> None:
+        optimizer, self._step = self.optimizer, step
+        _adopted.add(optimizer)
+        if not hasattr(type(optimizer), "consolidate_state_dict"):
+            self.replace("consolidate_state_dict", self.consolidate_state_dict)
+        self.handles = [optimizer.register_step_pre_hook(self._before_step)]
         if self.rule is None:
-            hook = functools.partial(self._before_own_step, stepper)
-            self.handles = [optimizer.register_step_pre_hook(hook)]
             return
-        self.replace("step", self._fused_step(stepper))
-        # With this set, GradScaler would leave unscaling and skipping to torch's fused kernel.
-        self.replace("_step_supports_amp_scaling", False)
-        self.handles = [
-            optimizer.register_state_dict_post_hook(self._after_save, prepend=True),
+        self.replace(torch_compat.HANDLES_GRAD_SCALER, False)
+        self.handles += [
+            torch_compat.prepend_step_post_hook(optimizer, self._show_groups),
+            optimizer.register_state_dict_pre_hook(self._before_save),
             optimizer.register_load_state_dict_pre_hook(self._before_load),
             optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True),
         ]
@@ -78,58 +109,74 @@ class AdoptedOptimizer:
         self._replaced.setdefault(name, vars(self.optimizer).get(name))
         setattr(self.optimizer, name, value)
 
-    def _fused_step(self, stepper: Stepper) -> MethodType:
-        def step(optimizer: Any, closure: Closure | None = None) -> Any:
-            optimizer._opt_called = True  # what a scheduler's wrapper around `step` would note
-            loss = None
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = closure()
-            stepper.step(self)
-            return loss
-
-        hooked = torch.compiler.disable(Optimizer.profile_hook_step(step))
-        hooked._wrapped_by_lr_sched = True  # so no scheduler wraps it, or warns that it is not
-        return MethodType(hooked, self.optimizer)
-
-    @torch._disable_dynamo
-    def _before_own_step(
-        self, stepper: Stepper, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    @torch_compat.never_compiled
+    def _before_step(
+        self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        self._show_groups()  # in case Ctrl-C cut the last step short
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            stepper.step(self)
+        if self.rule is None and not callable(closure):
+            self._step(self)
             return None
 
-        def closure_then_check() -> Any:
-            loss = closure()
-            stepper.step(self)
+        def closure_then_step() -> Any:
+            loss = closure() if closure else None
+            self._after_closure()
             return loss
 
         if len(args) > 1:
-            return (args[0], closure_then_check, *args[2:]), kwargs
-        return args, kwargs | {"closure": closure_then_check}
+            return (args[0], closure_then_step, *args[2:]), kwargs
+        return args, kwargs | {"closure": closure_then_step}
+
+    @torch_compat.never_compiled
+    def _after_closure(self) -> None:
+        with torch.no_grad():
+            if self.rule is None or self._unscale():
+                self._step(self)
+        if self.rule:
+            self._hidden_groups, self.optimizer.param_groups = self.optimizer.param_groups, []
+
+    @torch_compat.never_compiled
+    def _show_groups(self, *_: Any) -> None:
+        if self._hidden_groups is not None:
+            self.optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
+
+    def _unscale(self) -> bool:
+        """False if the step must be skipped.
+
+        A GradScaler leaves this to a `fused=True` optimizer that it met before it was adopted.
+        """
+        found_inf, scale = map(vars(self.optimizer).get, ("found_inf", "grad_scale"))
+        if found_inf is not None and found_inf.item():
+            return False
+        if scale is not None:
+            for parameter in parameters_of(self.optimizer):
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale.to(parameter.device))
+        return True
 
     def consolidate_state_dict(self) -> None:
         """Call on every rank to let any of them call `state_dict()` before the next step."""
-        if self.rule:
-            self.state.consolidate()
+        if self.state and not self._layout.one_sided:
+            self.state.export_all()
 
-    def _after_save(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
-        self.state.require_intact()
-        self.state.fill_in(state_dict["state"])
+    def _before_save(self, _: Optimizer) -> None:
+        assert self.state is not None
+        require_intact(self._layout)
+        self.state.export_all()
 
     def _before_load(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
         self._loading = state_dict
 
     def _after_load(self, optimizer: Optimizer) -> None:
         """Undoes torch's rounding of the state to the dtype of bf16 and fp16 parameters."""
+        assert self.state is not None
+        self.state.forget_exports()
         saved, self._loading = self._loading, {}
         if not self._master_weights:
             return
         keys = chain.from_iterable(group["params"] for group in saved["param_groups"])
-        parameters = chain.from_iterable(group["params"] for group in optimizer.param_groups)
-        for key, parameter in zip(keys, parameters, strict=True):
+        for key, parameter in zip(keys, parameters_of(optimizer), strict=True):
             for name, value in saved["state"].get(key, {}).items():
                 precise = isinstance(value, Tensor) and value.dtype == torch.float32
                 if precise and name != "step" and parameter.dtype != torch.float32:
@@ -137,48 +184,42 @@ class AdoptedOptimizer:
 
     def release_state(self) -> None:
         """Makes every entry plain. Collective unless the transport is one-sided."""
-        if self.rule:
-            self.state.consolidate()
-            self.state.fill_in(self.optimizer.state)
-            self.state.drop_placeholders()
+        if self.state:
+            self.state.release()
 
-    def uninstall(self) -> None:
-        """Leaves the optimizer as torch's own `step` needs it."""
+    def uninstall(self, keeps_methods: bool = False) -> None:
         optimizer = self.optimizer
+        self._show_groups()
+        _adopted.discard(optimizer)
+        del self._step  # or the plan's memory would wait for a garbage collection
         for handle in self.handles:
             handle.remove()
         for name, original in self._replaced.items():
             vars(optimizer).pop(name, None)
             if original is not None:
                 setattr(optimizer, name, original)
-        if self.rule is None:
-            return
-        if self._replaced["step"] is None:  # a scheduler made since then expects its mark
-            optimizer.step = _marked_for_schedulers(optimizer)  # type: ignore[method-assign]
-        for group in optimizer.param_groups:
-            step_on_device = group.get("fused") or group.get("capturable")
-            for parameter in group["params"]:
-                entry = optimizer.state.get(parameter, {})
-                if isinstance(entry, ShardedEntry):  # lost in a failure
-                    del optimizer.state[parameter]
+        if keeps_methods and "consolidate_state_dict" in self._replaced:
+            optimizer.consolidate_state_dict = _nothing  # type: ignore[attr-defined]
+
+
+def _nothing() -> None:
+    """The state of an optimizer that another has replaced is whole already."""
+
+
+def convert_state_for_torch(optimizer: Optimizer) -> None:
+    """Gives the kernel's state the types and devices that torch's own `step` needs."""
+    for group in optimizer.param_groups:
+        step_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            entry = optimizer.state.get(parameter, {})
+            if isinstance(entry, ShardedEntry):  # lost in a failure
+                del optimizer.state[parameter]
+                continue
+            for name, value in entry.items():
+                if not isinstance(value, Tensor):
                     continue
-                for name, value in entry.items():
-                    if not isinstance(value, Tensor):
-                        continue
-                    if name == "step":
-                        entry[name] = value.to(parameter.device) if step_on_device else value
-                    elif value.is_floating_point():
-                        dtype = torch.float32 if name == MASTER else parameter.dtype
-                        entry[name] = value.to(parameter.device, dtype)
-
-
-def _marked_for_schedulers(optimizer: Optimizer) -> MethodType:
-    own_step = type(optimizer).step
-
-    @functools.wraps(own_step)
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._opt_called = True
-        return own_step(self, *args, **kwargs)
-
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    return MethodType(step, optimizer)
+                if name == "step":
+                    entry[name] = value.to(parameter.device) if step_on_device else value
+                elif value.is_floating_point():
+                    dtype = torch.float32 if name == MASTER else parameter.dtype
+                    entry[name] = value.to(parameter.device, dtype)

@@ -1,13 +1,17 @@
 """Which optimizers the kernel can stand in for, and how it reads their parameter groups."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+import numpy
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 
 Group = dict[str, Any]
 
@@ -25,31 +29,37 @@ _RULES: dict[type[Optimizer], Rule] = {}
 
 
 def register(optimizer_class: type[Optimizer], rule: Rule) -> None:
-    """For exactly that class: a subclass may change the maths."""
+    """Its `step` must call the closure, and then only loop over `param_groups`."""
     _RULES[optimizer_class] = rule
 
 
 def rule_for(optimizer: Optimizer) -> Rule | None:
-    """None if the optimizer's own `step` has to run."""
-    patched = vars(optimizer).get("step")
-    # Schedulers wrap `step` only to note the call. Any other wrapper may do anything.
-    while hasattr(patched, "_wrapped_by_lr_sched") and patched is not type(optimizer).step:
-        patched = getattr(patched, "__wrapped__", object())
-    if patched not in (None, type(optimizer).step):
+    """None if the optimizer's own `step` has to run, as for a subclass that changes the maths."""
+    own_class = type(optimizer)
+    base = next((ancestor for ancestor in own_class.__mro__ if ancestor in _RULES), None)
+    if base is None or any(group.get("differentiable") for group in optimizer.param_groups):
         return None
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        return None
-    return _RULES.get(type(optimizer))
+    for name in ("step", *torch_compat.STEP_HELPERS):
+        ours, theirs = (getattr(cls, name, None) for cls in (own_class, base))
+        if torch_compat.without_step_hooks(ours) is not torch_compat.without_step_hooks(theirs):
+            return None
+    return None if vars(optimizer).keys() & torch_compat.STEP_HELPERS else _RULES[base]
 
 
-def common_hyperparameters(group: Group) -> _C.Hyper:
-    """The settings that can be compared across ranks for an optimizer that has no rule."""
-    numbers: dict[str, Any] = {
-        name: float(group[name])
-        for name in ("lr", "weight_decay", "momentum", "eps")
-        if isinstance(group.get(name), int | float)
-    }
-    return _C.Hyper(**numbers)
+def _comparable(value: Any) -> Any:
+    """Numbers as floats, so that 1 equals 1.0. None for what need not be alike on every rank."""
+    if isinstance(value, Tensor | numpy.ndarray):
+        return _comparable(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    return float(value) + 0.0 if isinstance(value, Real) else None
+
+
+def comparable_settings(groups: Sequence[Group]) -> list[tuple[str, int]]:
+    """The name of each setting, and a hash of its numbers in all the groups."""
+    names = sorted({str(name) for group in groups for name in group} - {"params", "param_names"})
+    values = ([_comparable(group.get(name)) for group in groups] for name in names)
+    return [(n, zlib.crc32(repr(v).encode())) for n, v in zip(names, values, strict=True)]
 
 
 def _sgd(group: Group) -> _C.Hyper:

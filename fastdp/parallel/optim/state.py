@@ -1,241 +1,293 @@
 """One optimizer's state, bound to the kernel.
 
-An unsharded parameter's state is the usual tensors in `optimizer.state`. A sharded one's moves
-into the transport's memory at its next step, and a placeholder takes its entry. So whatever the
-script loads, resets or saves before that step is purely local.
+An unsharded parameter's state is the usual tensors in `optimizer.state`. A sharded one's moves into
+the transport's memory at its next update, and a placeholder takes its entry. When the script looks
+at that entry, or calls `state_dict()`, a plain copy takes the placeholder's place again. So there
+is one rule for loading, resetting and editing: a plain entry is the state, and the next update
+moves it into the shards if it has changed.
 """
 
 import warnings
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fastdp import _C
-from fastdp.errors import InputError, TrainingError
-from fastdp.parallel.plan.layout import Layout, Slot
-from fastdp.tensors import bytes_of, conformed, empty_as, flat
+from fastdp.errors import InputError
+from fastdp.parallel.optim.exports import Entry, Export, OutdatedCopies
+from fastdp.parallel.optim.shards import MASTER, StateShards, array_keys
+from fastdp.parallel.plan.layout import Layout
+from fastdp.parallel.plan.parameters import ParameterInfo
+from fastdp.parallel.plan.watch import Addresses, Contents
+from fastdp.tensors import conformed, empty_as
 
-Entry = dict[str, Any]
 # The addresses of the step count, the master and three states; 0 for what is not there.
-Addresses = tuple[int, ...]
+StateAddresses = tuple[int, ...]
+# The names of a group's state, and its parameters.
+Group = tuple[tuple[str, ...], Sequence[ParameterInfo]]
 
-MASTER = "master"
+_DICT_METHODS = (
+    *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__len__"),
+    *("get", "items", "keys", "values", "pop", "update", "setdefault", "clear", "copy"),
+)
 
 
 class ShardedEntry:
     """Stands in `optimizer.state[p]`. Not a Mapping, so code that walks the state passes it by."""
 
-    def __init__(self, state: "State", slot: Slot, step: Tensor, extras: Entry) -> None:
-        self._state = state
-        self.slot = slot
+    def __init__(self, state: "State", info: ParameterInfo, step: Tensor, extras: Entry) -> None:
+        self.state = state
+        self.info = info
         self.step = step
-        self.extras = extras  # keys that the rule does not use
-        self.addresses = (step.data_ptr(), 0, 0, 0, 0)
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise TrainingError(
-            f"the optimizer state of '{self.slot.name}' is spread over the ranks. Use "
-            "optimizer.state_dict() and load_state_dict(), or pass shard=False to fuse()."
-        )
-
-    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = _refuse
-    get = items = keys = values = pop = update = setdefault = clear = _refuse
+        self.extras = extras  # keys that the kernel does not use
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._state.export(self),)
+        return dict, (self.state.whole_copy(self, "cpu"),)
 
     def __repr__(self) -> str:
-        return f"<sharded optimizer state of '{self.slot.name}'>"
+        return f"<sharded optimizer state of '{self.info.name}'>"
+
+
+def _on_plain_entry(name: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(self.state.look_at(self.info), name)(
+        *args, **kwargs
+    )
+
+
+for _name in _DICT_METHODS:
+    setattr(ShardedEntry, _name, _on_plain_entry(_name))
 
 
 class State:
-    def __init__(self, optimizer: Optimizer, saves_step: bool, layout: Layout) -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        saves_step: bool,
+        layout: Layout,
+        table: _C.ParameterTable,
+        groups: Sequence[Group],
+    ) -> None:
+        self._optimizer = weakref.proxy(optimizer)
         self._saves_step = saves_step
         self._layout = layout
-        # By parameter index: (names, keys, their addresses, the kernel's addresses, tensors). The
-        # tensors are held so that an unchanged address proves an unchanged tensor.
-        self._bound: dict[int, tuple[Any, ...]] = {}
+        self._shards = StateShards(layout)
+        self.groups = groups
+        members = [(info.index, g) for g, (_, infos) in enumerate(groups) for info in infos]
+        self.updates = _C.UpdateList(table, members)
+        # By parameter index. For an unsharded one: its step count, and the tensors of its entry.
+        self._steps: dict[int, Tensor] = {}
+        self._tensors: dict[int, dict[str, Tensor]] = {}
         self._placeholders: dict[int, ShardedEntry] = {}
-        self._imports: list[tuple[Slot, Entry]] = []
-        self._consolidated: dict[int, Entry] = {}
+        self._exports: dict[int, Export] = {}
+        self._followers: dict[int, Entry] = {}
+        self._outdated = OutdatedCopies()
+        self._imports: dict[ParameterInfo, Entry] = {}
+        self._watch: tuple[Contents, Addresses, list[Any]] | None = None
 
-    def addresses(self, slot: Slot, names: tuple[str, ...]) -> Addresses:
+    # Updating
+
+    def before_update(self) -> None:
+        """Finds out what the script has done to the state."""
+        self._shards.forget_fetched()
+        self._outdated.warn_of_writes()
+        if self._exports:
+            self._take_back_exports()
+        if self._watch:
+            contents, addresses, containers = self._watch
+            containers[0] = self._optimizer.state  # which load_state_dict() replaces
+            if not contents.changed(containers) and not addresses.changed():
+                return
+        self._watch = None
+        self.updates.forget_state()
+
+    def bind(self, index: int, group: int) -> StateAddresses:
         """Creates the state if need be. Call `commit` before using the addresses."""
-        entry: Any = self._optimizer.state.get(slot.parameter)
-        if slot.sharded:
-            placeholder = self._placeholders.get(slot.index)
-            if placeholder is not None and placeholder is entry:
-                return placeholder.addresses
-            return self._stage(slot, names, entry or {}).addresses
-        bound = self._bound.get(slot.index)
-        if bound and bound[0] == names:
-            try:
-                if [entry[key].data_ptr() for key in bound[1]] == bound[2]:
-                    return bound[3]  # type: ignore[no-any-return]
-            except (AttributeError, KeyError, TypeError):
-                pass  # the script has replaced or removed something
-        return self._bind(slot, names, {} if entry is None else entry)
+        self._watch = None
+        info, names = self._layout.parameters[index], self.groups[group][0]
+        entry: Any = self._optimizer.state.get(info.parameter)
+        if not info.sharded:
+            return self._bind_plain(info, names, {} if entry is None else entry)
+        if entry is None or entry is not self._placeholders.get(index):
+            self._stage(info, names, entry or {})
+        return self._placeholders[index].step.data_ptr(), 0, 0, 0, 0
 
-    def _array_keys(self, slot: Slot, names: tuple[str, ...]) -> tuple[str, ...]:
-        return (MASTER, *names) if self._layout.has_master(slot) else names
+    def commit(self) -> None:
+        """Collective if any entry is to move into the shards."""
+        layout, state = self._layout, self._optimizer.state
+        imports, self._imports = self._imports, {}
+        if imports:
+            # Until all have come here, one of them may be reading our shards for a checkpoint.
+            layout.engine.barrier(_C.Operation.LOAD_STATE, layout.stream())
+        for info, entry in imports.items():
+            keys = array_keys(layout, info, info.state_names or ())
+            self._shards.write(info, {key: self._stored(info, entry, key) for key in keys})
+            state[info.parameter] = self._placeholders[info.index]
+        if self._watch is None:
+            containers = [state, *(entry for entry in state.values() if isinstance(entry, dict))]
+            tensors = [t for bound in self._tensors.values() for t in bound.values()]
+            # A tensor can be given other `.data`, so it does not hold its own memory for us.
+            self._held = [tensor.data for tensor in tensors]
+            self._watch = Contents(containers), Addresses(tensors), containers
+
+    def after_update(self) -> None:
+        """Brings the entries that the script has kept up to date."""
+        followers, self._followers = self._followers, {}
+        for index, entry in followers.items():
+            placeholder = self._optimizer.state.get(self._layout.parameters[index].parameter)
+            if isinstance(placeholder, ShardedEntry):
+                self._export(placeholder, self._refill(placeholder, entry), follows=True)
+
+    def forget_if_unused(self, info: ParameterInfo) -> None:
+        """Drops state that was created for an update which never came."""
+        step = self._placeholders[info.index].step if info.sharded else self._steps[info.index]
+        if step.item() == 0:
+            self._optimizer.state.pop(info.parameter, None)
+            self._placeholders.pop(info.index, None)
 
     def _step_of(self, entry: Entry, names: tuple[str, ...]) -> Tensor:
         """A rule without a "step" only needs to know whether its state has begun."""
         begun = any(entry.get(name) is not None for name in names)
-        step = float(entry.get("step", 0) if self._saves_step else begun)
-        return torch.tensor(step, dtype=torch.float32, device="cpu")
+        step = entry.get("step", 0) if self._saves_step else begun
+        if isinstance(step, Tensor) and step.is_cpu and step.dtype == torch.float32:
+            return step
+        return torch.tensor(float(step), dtype=torch.float32, device="cpu")
 
-    def _stored(self, slot: Slot, entry: Entry, key: str) -> Tensor | None:
+    def _stored(self, info: ParameterInfo, entry: Entry, key: str) -> Tensor | None:
         """The entry's array in the kernel's form, or None if it has none yet."""
         array = entry.get(key)
         if array is None:
             return None
-        if not isinstance(array, Tensor) or array.shape != slot.home.shape:
+        if not isinstance(array, Tensor) or array.shape != info.weight.shape:
             raise InputError(
-                f"the optimizer's {key} for parameter '{slot.name}' is not a tensor of shape "
-                f"{tuple(slot.home.shape)}. Load state that was saved from this model."
+                f"the optimizer's {key} for parameter '{info.name}' is not a tensor of shape "
+                f"{tuple(info.weight.shape)}. Load state that was saved from this model."
             )
         if key == MASTER and array.dtype != torch.float32:
             warnings.warn(
                 "torch rounded the fp32 optimizer state to the weights' dtype when it was loaded. "
-                "Call optimizer.load_state_dict() after fuse() to keep it whole.",
+                "Pass the optimizer to fuse(), and call optimizer.load_state_dict() after fuse() "
+                "to keep it whole.",
                 stacklevel=1,
             )
-        return conformed(array, slot.home, self._layout.state_dtype(slot))
+        return conformed(array, info.weight, self._layout.state_dtype(info))
 
-    def _bind(self, slot: Slot, names: tuple[str, ...], entry: Entry) -> Addresses:
+    def _bind_plain(
+        self, info: ParameterInfo, names: tuple[str, ...], entry: Entry
+    ) -> StateAddresses:
         step = self._step_of(entry, names)
+        if self._saves_step and step is not self._steps.get(info.index):
+            step = step.clone()  # a loaded one may be shared by several entries
+        self._steps[info.index] = step
         tensors = {"step": step} if self._saves_step else {}
-        for key in self._array_keys(slot, names):
-            array = self._stored(slot, entry, key)
+        for key in array_keys(self._layout, info, names):
+            array = self._stored(info, entry, key)
             if array is None:
-                array = empty_as(slot.home, self._layout.state_dtype(slot)).zero_()
+                array = empty_as(info.weight, self._layout.state_dtype(info)).zero_()
             tensors[key] = array
         if tensors:
             entry.update(tensors)
-            self._optimizer.state[slot.parameter] = entry
-        found = {key: tensor.data_ptr() for key, tensor in tensors.items()}
-        states = [found[name] for name in names]
-        addresses = (step.data_ptr(), found.get(MASTER, 0), *states, 0, 0, 0)[:5]
-        held = [step, *(tensor.data for tensor in tensors.values())]
-        self._bound[slot.index] = names, tuple(found), list(found.values()), addresses, held
-        return addresses
+            self._optimizer.state[info.parameter] = entry
+        self._tensors[info.index] = tensors
+        master = tensors[MASTER].data_ptr() if MASTER in tensors else 0
+        states = [tensors[name].data_ptr() for name in names]
+        return (step.data_ptr(), master, *states, 0, 0, 0)[:5]
 
-    def _stage(self, slot: Slot, names: tuple[str, ...], entry: Entry) -> ShardedEntry:
-        keys = self._array_keys(slot, names)
-        if entry or slot.index in self._placeholders:  # else the memory is still zero
-            self._imports.append((slot, entry))
-        own = {*keys, "step"} if self._saves_step else set(keys)
-        extras = {key: value for key, value in entry.items() if key not in own}
-        placeholder = ShardedEntry(self, slot, self._step_of(entry, names), extras)
-        self._placeholders[slot.index] = placeholder
-        if not self._imports or self._imports[-1][0] is not slot:
-            self._optimizer.state[slot.parameter] = placeholder  # type: ignore[assignment]
-        return placeholder
+    def _own_keys(self, info: ParameterInfo) -> tuple[str, ...]:
+        keys = array_keys(self._layout, info, info.state_names or ())
+        return ("step", *keys) if self._saves_step else keys
 
-    def commit(self) -> None:
-        """Collective: moves staged state into the shards. A step is about to change them."""
-        self._consolidated = {}
-        imports, self._imports = self._imports, []
-        if not imports:
-            return
-        layout = self._layout
-        assert layout.transport is not None
-        # Until all have come here, one of them may be reading our shards for a checkpoint.
-        layout.engine.meet(_C.Operation.LOAD_STATE, layout.stream())
-        arena = bytes_of(layout.transport.state)
-        for slot, entry in imports:
-            bucket = layout.buckets[layout.placements[slot.index].bucket]
-            planes = self._planes(slot, arena[bucket.state_offset :])
-            for key, plane in planes.items():
-                array = self._stored(slot, entry, key)
-                for piece in layout.placements[slot.index].pieces:
-                    if piece.owner == layout.ranks.rank:
-                        part = plane.narrow(0, piece.in_shard, piece.count)
-                        if array is None:
-                            part.zero_()
-                        else:
-                            part.copy_(flat(array).narrow(0, piece.in_parameter, piece.count))
-            self._optimizer.state[slot.parameter] = self._placeholders[slot.index]  # type: ignore[assignment]
+    def _extras(self, info: ParameterInfo, entry: Entry) -> Entry:
+        own = self._own_keys(info)
+        return {key: value for key, value in entry.items() if key not in own}
 
-    def forget_if_unused(self, slot: Slot) -> None:
-        """Drops state that was created for an update which never came."""
-        index = slot.index
-        step = self._placeholders[index].step if slot.sharded else self._bound[index][4][0]
-        if step.item() == 0:
-            self._optimizer.state.pop(slot.parameter, None)
-            self._placeholders.pop(index, None)
+    def _stage(self, info: ParameterInfo, names: tuple[str, ...], entry: Entry) -> None:
+        is_zero = not entry and info.index not in self._placeholders
+        step = self._step_of(entry, names).clone()
+        self._placeholders[info.index] = ShardedEntry(self, info, step, self._extras(info, entry))
+        if is_zero:  # as the shards still are
+            self._optimizer.state[info.parameter] = self._placeholders[info.index]
+        else:
+            self._imports[info] = entry
 
-    def _planes(self, slot: Slot, bucket_state: Tensor) -> dict[str, Tensor]:
-        """One owner's arrays for the slot's bucket, from bytes that start with them."""
-        size = self._layout.buckets[self._layout.placements[slot.index].bucket].plane_bytes
-        dtype = self._layout.state_dtype(slot)
-        keys = self._array_keys(slot, slot.state_names or ())
-        return {
-            key: bucket_state[k * size : (k + 1) * size].view(dtype) for k, key in enumerate(keys)
-        }
+    # Showing sharded state to the script
 
-    def _assemble(self, placeholder: ShardedEntry, bucket_states: list[Tensor]) -> Entry:
-        slot = placeholder.slot
-        entry: Entry = {"step": placeholder.step.clone()} if self._saves_step else {}
-        for key in self._array_keys(slot, slot.state_names or ()):
-            entry[key] = empty_as(slot.home, self._layout.state_dtype(slot), "cpu")
-        for piece in self._layout.placements[slot.index].pieces:
-            for key, plane in self._planes(slot, bucket_states[piece.owner]).items():
-                part = flat(entry[key]).narrow(0, piece.in_parameter, piece.count)
-                part.copy_(plane.narrow(0, piece.in_shard, piece.count))
-        return entry | placeholder.extras
+    def whole_copy(self, placeholder: ShardedEntry, device: torch.device | str) -> Entry:
+        """The entry as torch.optim would have it. Collective unless the transport is one-sided."""
+        return self._refill(placeholder, {}, device)
 
-    def require_intact(self) -> None:
-        if not self._layout.engine.intact:
-            raise TrainingError(
-                "an update was interrupted, so the optimizer state is a mix of two steps. Save "
-                "between steps, and after an error resume from the last checkpoint."
-            )
+    def _refill(self, placeholder: ShardedEntry, entry: Entry, device: Any = None) -> Entry:
+        """In place, where the entry's tensors allow that."""
+        info, dtype = placeholder.info, self._layout.state_dtype(placeholder.info)
+        if self._saves_step:
+            step = entry.get("step")
+            entry["step"] = step if isinstance(step, Tensor) else torch.zeros((), device="cpu")
+            entry["step"].data.copy_(placeholder.step)
+        arrays = {}
+        with torch.inference_mode(False):
+            for key in array_keys(self._layout, info, info.state_names or ()):
+                array = self._stored(info, entry, key)
+                arrays[key] = empty_as(info.weight, dtype, device) if array is None else array
+        self._shards.read(info, arrays)
+        entry.update(arrays | placeholder.extras)
+        return entry
 
-    def export(self, placeholder: ShardedEntry) -> Entry:
-        """The entry as torch.optim would have it, on the CPU."""
-        layout, index = self._layout, placeholder.slot.index
-        if layout.one_sided:
-            assert layout.transport is not None
-            self.require_intact()
-            offset = layout.buckets[layout.placements[index].bucket].state_offset
-            arenas = (bytes_of(layout.transport.state_of(r)) for r in range(layout.ranks.size))
-            return self._assemble(placeholder, [arena[offset:] for arena in arenas])
-        if index not in self._consolidated:
-            raise TrainingError(
-                "the optimizer's state is spread over the ranks. Call "
-                "optimizer.consolidate_state_dict() on every rank, after this step and before "
-                "state_dict(); or pass shard=False to fuse()."
-            )
-        return dict(self._consolidated[index])
+    def _export(self, placeholder: ShardedEntry, entry: Entry, follows: bool) -> None:
+        info = placeholder.info
+        self._exports[info.index] = Export(entry, self._own_keys(info), follows)
+        if entry:
+            self._optimizer.state[info.parameter] = entry
+        else:  # as for SGD without momentum
+            del self._optimizer.state[info.parameter], self._exports[info.index]
+            del self._placeholders[info.index]
 
-    def consolidate(self) -> None:
-        """Collective, where `export` needs it."""
-        layout = self._layout
-        if layout.one_sided or layout.transport is None or not self._placeholders:
-            return
-        layout.engine.meet(_C.Operation.SAVE_STATE, layout.stream())
-        for bucket in layout.buckets:
-            ours = [self._placeholders[i] for i in bucket.parameters if i in self._placeholders]
-            states = [torch.empty(0)] * layout.ranks.size
-            if ours and (size := bucket.planes * bucket.plane_bytes):
-                shard = layout.transport.state.slice(bucket.state_offset, size)
-                states = layout.ranks.all_gather(bytes_of(shard))
-            for placeholder in ours:
-                self._consolidated[placeholder.slot.index] = self._assemble(placeholder, states)
+    def look_at(self, info: ParameterInfo) -> Entry:
+        """The plain entry, for `optimizer.state[p][...]`."""
+        entry = self._optimizer.state[info.parameter]
+        if isinstance(entry, ShardedEntry):
+            entry.state._export(entry, entry.state.whole_copy(entry, info.weight.device), True)
+        return self._optimizer.state[info.parameter]  # type: ignore[no-any-return]
 
-    def drop_placeholders(self) -> None:
-        """They refer back to us, which would keep the shards' memory until a garbage collection."""
+    def export_all(self) -> None:
+        """Makes every entry plain, on the CPU. Collective unless the transport is one-sided."""
+        sharded = [e for e in self._optimizer.state.values() if isinstance(e, ShardedEntry)]
+        sharded.sort(key=lambda e: (self._layout.placements[e.info.index].bucket, e.info.index))
+        for placeholder in sharded:
+            self._export(placeholder, self.whole_copy(placeholder, "cpu"), follows=False)
+        self._shards.forget_fetched()
+
+    def forget_exports(self) -> None:
+        """After a load, which every rank takes in even if it equals what this one has saved."""
+        self._exports.clear()
+
+    def _take_back_exports(self) -> None:
+        state = self._optimizer.state
+        while self._exports:
+            index, export = self._exports.popitem()
+            placeholder = self._placeholders[index]
+            parameter = placeholder.info.parameter
+            is_ours = state.get(parameter) is export.entry
+            if export.is_unchanged_in(state.get(parameter)):
+                placeholder.extras = self._extras(placeholder.info, state[parameter])
+                state[parameter] = placeholder
+                if not export.follows:
+                    own = self._own_keys(placeholder.info)
+                    self._outdated.add({key: export.entry.get(key) for key in own})
+                    continue
+            elif is_ours and export.follows:  # out of the count of references, for a moment
+                state[parameter] = None
+            if is_ours and export.follows and export.is_referenced():
+                self._followers[index] = export.entry
+            if is_ours and state[parameter] is None:
+                state[parameter] = export.entry
+        self._followers = dict(sorted(self._followers.items()))
+
+    def release(self) -> None:
+        """Makes every entry plain for good. Collective unless the transport is one-sided."""
+        self.export_all()
+        # They refer back to us, which would keep the shards' memory until a garbage collection.
         self._placeholders.clear()
-
-    def fill_in(self, entries: dict[Any, Any]) -> None:
-        """Replaces the placeholders among `entries` with what they stand for."""
-        for key, entry in list(entries.items()):
-            if isinstance(entry, ShardedEntry):
-                entries[key] = self.export(entry)
-                if not entries[key]:
-                    del entries[key]
+        self._watch = None

@@ -2,11 +2,10 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 
 import torch
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError, InputError, UnavailableError
 from fastdp.parallel.cluster.gloo import GlooCommunicator
 from fastdp.parallel.cluster.liveness import watch_for_lost_ranks
@@ -90,9 +89,7 @@ class Backend:
         self._reason = (
             "as asked" if options.transport != "auto" else f"the default on {device.type}"
         )
-        self.stream: Callable[[], int] = int  # 0
-        if device.type == "cuda":
-            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+        self.stream = torch_compat.stream_getter(device)
 
     @property
     def in_shared_memory(self) -> bool:
@@ -100,7 +97,7 @@ class Backend:
 
     @property
     def shard(self) -> bool:
-        """By default, only where no script can tell."""
+        """By default only in shared memory, where one rank can read the others' shards alone."""
         wanted = self.in_shared_memory if self.options.shard is None else self.options.shard
         return bool(wanted) and self.ranks.size > 1
 

@@ -409,7 +409,9 @@ def test_assigned_gradients_that_differ_are_averaged_not_mixed(setting):
 def reuses_the_tensor(job):
     model, optimizer = job.start(model=nn.Linear(8, 3))
     identities = []
-    job.train(model, optimizer, 3, lambda: identities.append(id(model.module.weight.grad.cell)))
+    job.train(
+        model, optimizer, 3, lambda: identities.append(id(model.module.weight.grad.sharded_value))
+    )
     assert len(set(identities)) == 1
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
-import fastdp
-from tests.twins import compare, run_fused, saved_state, settings, weights
+from tests.twins import compare, saved_state, settings, weights
 
 
 def schedulers(job):
@@ -152,19 +151,6 @@ def state_is_edited_in_place(job):
     return {"weights": weights(model)}
 
 
-@settings(lambda setting: not setting.shard)
-def test_unsharded_state_is_plain(setting):
+@settings()
+def test_state_can_be_edited(setting):
     compare(state_is_edited_in_place, setting)
-
-
-def sharded_state_is_indexed(job):
-    model, optimizer = job.start(AdamW)
-    job.train(model, optimizer, 1)
-    assert len(list(optimizer.state.items())) == 6
-    with pytest.raises(fastdp.FastdpError, match=r"'0\.weight'.*state_dict\(\).*shard=False"):
-        optimizer.state[model.module[0].weight]["exp_avg"]
-
-
-@settings(lambda setting: setting.shard)
-def test_sharded_state_is_never_shown_in_part(setting):
-    run_fused(sharded_state_is_indexed, setting)

@@ -164,15 +164,19 @@ def test_state_outlives_a_rank():
 def saves_without_consolidating(job):
     model, optimizer = job.start(AdamW)
     assert optimizer.state_dict()["state"] == {}
-    for _ in range(2):  # the second time, an earlier step's consolidation must not count
-        job.train(model, optimizer, 1)
-        with pytest.raises(fastdp.FastdpError, match=r"consolidate_state_dict\(\) on every rank"):
-            optimizer.state_dict()
-        assert len(saved_state(optimizer)) == 6
+    job.train(model, optimizer, 1)
+    assert len(optimizer.state_dict()["state"]) == 6  # on every rank
+    job.train(model, optimizer, 1)
+    optimizer.consolidate_state_dict()
+    assert job.rank != 0 or len(optimizer.state_dict()["state"]) == 6
+    job.train(model, optimizer, 1)  # after which that consolidation must not count
+    with pytest.raises(fastdp.FastdpError, match=r"consolidate_state_dict\(\) on every rank"):
+        optimizer.state_dict() if job.rank == 0 else job.train(model, optimizer, 1)
+        job.notice_errors(model)
 
 
 @settings(lambda setting: not setting.lone_reads)
-def test_elsewhere_saving_needs_consolidation(setting):
+def test_elsewhere_saving_alone_needs_consolidation(setting):
     run_fused(saves_without_consolidating, setting)
 
 

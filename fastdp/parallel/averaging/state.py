@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import InputError
-from fastdp.parallel.optim.state import MASTER, Entry
+from fastdp.parallel.optim.exports import Entry
+from fastdp.parallel.optim.shards import MASTER
 from fastdp.tensors import empty_as
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdp import _C
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.layout import Layout
-from fastdp.parallel.plan.survey import Member
+from fastdp.parallel.plan.parameters import ParameterInfo
 from fastdp.tensors import conformed, flat, is_dense
 
 # A tensor, and one whose order of elements in memory is the same on every rank.
@@ -19,35 +19,35 @@ _WORDS_AT_ONCE = 1 << 20
 _ODD_FACTOR = 0x2545F4914F6CDD1D
 
 
-class Means:
+class Allreduce:
     """Every call is collective, and the tensors' sizes must be the same on every rank."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._meeting = Layout([], backend).engine
+        self._barrier = Layout([], backend, may_shard=False).engine
         # For each purpose, the sizes that it last averaged and an engine for them.
         self._layouts: dict[object, tuple[list[int], Layout]] = {}
 
-    def meet(self, settings: Sequence[_C.Hyper]) -> None:
+    def barrier(self, groups: Sequence[_C.Hyper], settings: Sequence[tuple[str, int]]) -> None:
         """Waits for the others as a step does, naming a rank that has died or has other settings.
 
         After it, the process group can be used without pairing up with the script's own calls.
         """
-        self._meeting.step(_C.Step(0, settings, []), self.backend.stream())
+        self._barrier.step(_C.Step(0, groups, settings), self.backend.stream())
         if self.backend.device.type == "cuda":
             torch.cuda.current_stream(self.backend.device).synchronize()
             self.check()
 
     def check(self) -> None:
         """Local: raises what an earlier call failed with."""
-        self._meeting.check()
+        self._barrier.check()
 
     def fail(self, reason: str) -> None:
-        for engine in (self._meeting, *(layout.engine for _, layout in self._layouts.values())):
+        for engine in (self._barrier, *(layout.engine for _, layout in self._layouts.values())):
             engine.fail(reason)
 
-    def replace(self, operands: Sequence[Operand], purpose: object) -> None:
-        """Sums in fp32, or in the tensor's own type if that is wider."""
+    def average(self, operands: Sequence[Operand], purpose: object) -> None:
+        """In place. Sums in fp32, or in the tensor's own type if that is wider."""
         narrow = []
         for tensor, order in operands:
             if tensor.itemsize > 4 or tensor.is_complex():
@@ -57,7 +57,7 @@ class Means:
             elif tensor.numel():
                 narrow.append((tensor, self._as_float32(tensor, order)))
         if narrow:
-            self._replace_float32([staged for _, staged in narrow], purpose)
+            self._average_float32([staged for _, staged in narrow], purpose)
         for tensor, staged in narrow:
             if staged is not tensor:
                 tensor.copy_(staged)
@@ -68,21 +68,18 @@ class Means:
             return conformed(tensor, order, torch.float32)
         return tensor.to(device, torch.float32).contiguous()
 
-    def _replace_float32(self, tensors: list[Tensor], purpose: object) -> None:
+    def _average_float32(self, tensors: list[Tensor], purpose: object) -> None:
         """To the engine they are gradients that are not sharded, which it averages in place."""
         engine, stream = self._engine([t.numel() for t in tensors], purpose), self.backend.stream()
         self.backend.follow_torch_threads()
-        offers = [(i, _C.Offer.GRADIENT.value, t.data_ptr(), stream) for i, t in enumerate(tensors)]
-        engine.begin_backward(_C.Overlap.REDUCE, [], _C.Step(0, [], []))
-        engine.offer(offers[::-1])  # buckets fill from the end
-        engine.finish_backward(stream)
+        engine.average([tensor.data_ptr() for tensor in tensors], stream)
 
     def _engine(self, sizes: list[int], purpose: object) -> _C.Engine:
         if purpose not in self._layouts or self._layouts[purpose][0] != sizes:
             self._layouts.pop(purpose, None)  # frees its memory first
             stand_ins = [torch.empty(size, dtype=torch.float32, device="meta") for size in sizes]
-            members = [Member("", tensor, shared=True, trainable=True) for tensor in stand_ins]
-            self._layouts[purpose] = sizes, Layout(members, self.backend)
+            infos = [ParameterInfo(i, "", t, True, True) for i, t in enumerate(stand_ins)]
+            self._layouts[purpose] = sizes, Layout(infos, self.backend, may_shard=False)
         return self._layouts[purpose][1].engine
 
 

@@ -1,0 +1,77 @@
+// Lets an operation's header share a launch with its first data, without losing the guarantee that
+// ranks which are out of step pair up once.
+//
+// A collective library needs every rank to launch the same transfers. Ranks that have agreed so far
+// have the same history, so they forecast the same first launch for the next operation. A rank
+// whose operation is another one makes the forecast launch anyway, with its header and dummy data.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace fastdp {
+
+enum class Collective { kReduceScatter, kAllReduce, kAllGather, kBroadcast };
+
+struct TransferShape {
+  Collective collective;
+  DType dtype;
+  int64_t bytes;
+
+  bool operator==(const TransferShape& other) const {
+    return collective == other.collective && dtype == other.dtype && bytes == other.bytes;
+  }
+};
+
+// An operation's first launch. Its first transfer is the all-gather of the headers.
+struct Opening {
+  uint64_t operation = 0;  // a hash of what it is and what it works on
+  std::vector<TransferShape> transfers;
+
+  bool operator==(const Opening& other) const {
+    return operation == other.operation && transfers == other.transfers;
+  }
+};
+
+class Forecast {
+ public:
+  // What followed the latest operation before, or null if that has varied too much.
+  const Opening* next() const {
+    const auto found = successors_.find(latest_);
+    return found != successors_.end() && found->second.is_trusted() ? &found->second.opening
+                                                                    : nullptr;
+  }
+
+  void record(const Opening& opening) {
+    if (successors_.size() > kMaxOperations) successors_.clear();
+    Successor& successor = successors_[latest_];
+    if (!(successor.opening == opening)) {
+      // A wrong forecast wastes a launch, so each one makes the next wait longer.
+      const int needed = successor.repeats_needed * (successor.is_trusted() ? 2 : 1);
+      successor = {opening, 0, std::min(needed, kMostRepeatsNeeded)};
+    }
+    successor.repeats = std::min(successor.repeats + 1, kMostRepeatsNeeded);
+    latest_ = opening.operation;
+  }
+
+ private:
+  static constexpr size_t kMaxOperations = 1024;
+  static constexpr int kMostRepeatsNeeded = 64;
+
+  struct Successor {
+    Opening opening;
+    int repeats = 0;
+    int repeats_needed = 1;
+
+    bool is_trusted() const { return repeats >= repeats_needed; }
+  };
+
+  uint64_t latest_ = 0;
+  std::unordered_map<uint64_t, Successor> successors_;
+};
+
+}  // namespace fastdp

@@ -1,0 +1,81 @@
+"""Tells the user, once for each model, what fastdp cannot do for their script."""
+
+import warnings
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fastdp.parallel.cluster.waiting import log
+from fastdp.parallel.open_models import is_fused
+from fastdp.parallel.plan.layout import Layout
+
+_LOST = "no fused update, no sharded state and no fp32 masters"
+
+
+class Notices:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._given: set[str] = set()
+
+    def _is_new(self, message: str) -> bool:
+        is_new = message not in self._given
+        self._given.add(message)
+        return is_new
+
+    def _log(self, message: str) -> None:
+        if self._rank == 0 and self._is_new(message):
+            log.warning("%s", message)
+
+    def no_kernel(self, optimizer: Optimizer) -> None:
+        self._log(
+            f"{type(optimizer).__name__} runs its own step() on averaged gradients, as under DDP: "
+            f"it gets {_LOST}. Those need SGD, Adam, AdamW or a subclass that keeps their step(), "
+            "without differentiable=True."
+        )
+
+    def wrapper(self, optimizer: Optimizer) -> None:
+        self._log(
+            f"{type(optimizer).__name__} does not call Optimizer.__init__, so it is left as it is. "
+            "An optimizer that it wraps is adopted when that one steps."
+        )
+
+    def not_adopted(self, optimizer: Optimizer, reason: str) -> None:
+        self._log(
+            f"this {type(optimizer).__name__} runs its own step() as under DDP, with {_LOST}, "
+            f"because {reason}"
+        )
+
+    def no_optimizer(self, reductions: int) -> None:
+        self._log(
+            f"no torch.optim.Optimizer has stepped on this model in {reductions} backward passes. "
+            f"Its gradients are averaged as under DDP, with {_LOST}."
+        )
+
+    def unsharded_in_join(self) -> None:
+        self._log(
+            "a rank has run out of inputs, so until join() ends every rank keeps the whole "
+            "optimizer state."
+        )
+
+    def limits_of(self, layout: Layout, saves_alone: bool) -> None:
+        if layout.sharded and not layout.one_sided and saves_alone:
+            self._log(
+                "optimizer state is sharded: call optimizer.state_dict() on every rank, or "
+                "optimizer.consolidate_state_dict() on every rank before one of them does"
+            )
+
+    def outside_model(self, name: str, parameter: Tensor) -> None:
+        if not is_fused([parameter]):
+            self._log(
+                f"the optimizer's {name} is not in the model, so each rank trains its own, as "
+                "under DDP"
+            )
+
+    def not_averaged(self) -> None:
+        message = (
+            "gradients had not been averaged before optimizer.step(), so it did that itself. "
+            "Anything that read or clipped .grad saw this rank's alone. Call the model that "
+            "fuse() returned, and run the last forward pass of a step outside no_sync()."
+        )
+        if self._is_new(message):
+            warnings.warn(message, stacklevel=1)
