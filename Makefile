@@ -3,19 +3,36 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
+PYTEST := $(BIN)/python -m pytest -q
+IN_PARALLEL := -n 3 --dist worksteal
+CAN_SIMULATE := $(BIN)/python -c \
+	'import torch, fastdp._C as C; raise SystemExit(not (torch.version.cuda and C.cuda_build()))'
+
 BUILD_INPUTS := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh')
 
-.PHONY: demo test test-slow build-native test-native test-python lint bench clean
+.PHONY: demo test test-cuda test-cuda-core test-slow build-native test-native test-python lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
-test: test-native test-python
+test: test-native test-python test-cuda-core
+
+# The Python suite on simulated GPUs, less the cases that name the CPU.
+test-cuda: .venv/has-all
+	tests/cuda/simulate $(PYTEST) -k "not cpu-" -m "not alone and not slow" $(IN_PARALLEL)
+	tests/cuda/simulate $(PYTEST) -k "not cpu-" -m alone
+
+test-cuda-core: .venv/has-all
+	@if $(CAN_SIMULATE); then \
+		tests/cuda/simulate $(PYTEST) -k "not cpu-" -m cuda_core $(IN_PARALLEL); \
+	else \
+		echo "skipped: the CUDA simulation needs nvcc and a CUDA build of torch"; \
+	fi
 
 test-slow: .venv/has-all
-	$(BIN)/python -m pytest -q -m slow
+	$(PYTEST) -m slow
 
 build-native: .venv/has-cmake
 	$(BIN)/cmake -S . -B build/native -GNinja -DFASTDP_PYTHON=OFF -DFASTDP_TESTS=ON -DFASTDP_WERROR=ON
@@ -25,8 +42,8 @@ test-native: build-native
 	$(BIN)/ctest --test-dir build/native --output-on-failure -j2
 
 test-python: .venv/has-all
-	$(BIN)/python -m pytest -q -m "not alone and not slow" -n 3 --dist worksteal
-	$(BIN)/python -m pytest -q -m alone
+	$(PYTEST) -m "not alone and not slow" $(IN_PARALLEL)
+	$(PYTEST) -m alone
 
 lint: .venv/has-all
 	$(BIN)/ruff check .

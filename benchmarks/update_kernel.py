@@ -5,7 +5,7 @@
 "device" is the time that the GPU spends, with the host's share hidden behind earlier work. "wall"
 is a step among many in a row, so it is the slower of the host and the GPU. Bandwidth counts each
 byte that the update must read or write, and is set against a large copy on the same card.
-`--rehearse` runs this script on a CPU, with NumPy and small shapes; those figures mean nothing.
+Under tests/cuda/simulate it uses small shapes, to test the script. Those figures mean nothing.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 import fastdp
 from fastdp.bench.models import MODELS
+from tests.cuda.simulation import SIMULATED
 
 Shape = tuple[int, ...]
 Step = Callable[[], object]
@@ -37,9 +38,9 @@ def shapes_of(name: str) -> list[Shape]:
         return [tuple(parameter.shape) for parameter in MODELS[name].build().parameters()]
 
 
-def parameters(shapes: list[Shape], device: str) -> nn.ParameterList:
+def parameters(shapes: list[Shape]) -> nn.ParameterList:
     torch.manual_seed(0)
-    model = nn.ParameterList([torch.randn(shape, device=device) for shape in shapes])
+    model = nn.ParameterList([torch.randn(shape, device="cuda") for shape in shapes])
     for parameter in model:
         parameter.grad = torch.randn_like(parameter)
     return model
@@ -61,7 +62,7 @@ def with_torch(model: nn.ParameterList) -> Step:
 
 def with_cupy(model: nn.ParameterList) -> Step:
     """A kernel per operation and parameter, on the same memory through DLPack."""
-    arrays = importlib.import_module("cupy" if model[0].is_cuda else "numpy")
+    arrays = importlib.import_module("cupy")
     rows = []
     for parameter in model:
         weight = arrays.from_dlpack(parameter.detach())
@@ -83,18 +84,16 @@ def with_cupy(model: nn.ParameterList) -> Step:
     return step
 
 
-def wall_ms(step: Step, device: str, repeats: int) -> float:
-    getattr(torch, device).synchronize()
+def wall_ms(step: Step, repeats: int) -> float:
+    torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
         step()
-    getattr(torch, device).synchronize()
+    torch.cuda.synchronize()
     return (time.perf_counter() - start) * 1e3 / repeats
 
 
-def device_ms(step: Step, device: str) -> float:
-    if device == "cpu":
-        return wall_ms(step, device, 1)
+def device_ms(step: Step) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(20_000_000)  # about 10 ms, in which the host queues the step
     start.record()
@@ -104,21 +103,21 @@ def device_ms(step: Step, device: str) -> float:
     return float(start.elapsed_time(end))
 
 
-def copy_gb_per_s(device: str, count: int, repeats: int) -> float:
-    source = torch.randn(count, device=device)
+def copy_gb_per_s(count: int, repeats: int) -> float:
+    source = torch.randn(count, device="cuda")
     target = source.clone()
-    times = [device_ms(lambda: target.copy_(source), device) for _ in range(repeats)]
+    times = [device_ms(lambda: target.copy_(source)) for _ in range(repeats)]
     return 2 * source.nbytes / statistics.median(times) / 1e6
 
 
-def measure(shapes: list[Shape], device: str, repeats: int, copy_rate: float) -> dict[str, Any]:
+def measure(shapes: list[Shape], repeats: int, copy_rate: float) -> dict[str, Any]:
     makers = {"fastdp": with_fastdp, "torch fused": with_torch}
-    if device == "cpu" or importlib.util.find_spec("cupy"):
+    if not SIMULATED and importlib.util.find_spec("cupy"):
         makers["cupy unfused"] = with_cupy
-    models = {name: parameters(shapes, device) for name in makers}
+    models = {name: parameters(shapes) for name in makers}
     steps = {name: make(models[name]) for name, make in makers.items()}
     for step in steps.values():
-        wall_ms(step, device, 3)
+        wall_ms(step, 3)
     # A fast wrong answer is worth nothing.
     want: list[Tensor] = list(models["torch fused"])
     for model in models.values():
@@ -127,7 +126,7 @@ def measure(shapes: list[Shape], device: str, repeats: int, copy_rate: float) ->
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(repeats):  # interleaved, so that a change of clock speed hits all alike
         for name, step in steps.items():
-            times[name].append(device_ms(step, device))
+            times[name].append(device_ms(step))
     median = {name: statistics.median(samples) for name, samples in times.items()}
     count = sum(map(math.prod, shapes))
     rate = BYTES_PER_PARAMETER * count / median["fastdp"] / 1e6
@@ -136,7 +135,7 @@ def measure(shapes: list[Shape], device: str, repeats: int, copy_rate: float) ->
         "parameters": count,
         "device_ms": median,
         "device_ms_range": {name: [min(samples), max(samples)] for name, samples in times.items()},
-        "wall_ms": {name: wall_ms(step, device, repeats) for name, step in steps.items()},
+        "wall_ms": {name: wall_ms(step, repeats) for name, step in steps.items()},
         "gb_per_s": rate,
         "share_of_copy": rate / copy_rate,
         "meets_targets": rate >= TARGET_SHARE_OF_COPY * copy_rate
@@ -160,23 +159,21 @@ def table(report: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    parser.add_argument("--rehearse", action="store_true", help="run on a CPU, to test the script")
     arguments = parser.parse_args()
     models = {name: shapes_of(name) for name in ("resnet50", "gpt2")}
-    if arguments.rehearse:
-        device, hardware, repeats, copied = "cpu", "a CPU (a rehearsal: not a result)", 2, 1 << 20
-        models = {name: [tuple(min(n, 32) for n in s) for s in models[name]] for name in models}
-    elif torch.cuda.is_available():
-        device, hardware, repeats, copied = "cuda", torch.cuda.get_device_name(), 30, 1 << 28
-    else:
-        parser.error("there is no GPU. Pass --rehearse to test the script on a CPU.")
-    copy_rate = copy_gb_per_s(device, copied, repeats)
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU. To test this script, run it under tests/cuda/simulate.")
+    repeats, copied = 30, 1 << 28
+    if SIMULATED:
+        repeats, copied = 2, 1 << 20
+        models = {name: [tuple(min(n, 8) for n in s) for s in models[name]] for name in models}
+    copy_rate = copy_gb_per_s(copied, repeats)
     report = {
-        "hardware": hardware,
+        "hardware": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "build": fastdp._C.cuda_build(),
         "copy_gb_per_s": copy_rate,
-        "models": {name: measure(s, device, repeats, copy_rate) for name, s in models.items()},
+        "models": {name: measure(s, repeats, copy_rate) for name, s in models.items()},
     }
     print(table(report))
     if arguments.json:

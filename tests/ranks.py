@@ -3,26 +3,32 @@
 The processes come from a fork server that has imported torch, so each costs milliseconds.
 """
 
+import contextlib
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.testing", "pytest", "fastdp"])
-_DEADLINE = 240
+_DEADLINE = float(os.getenv("FASTDP_TEST_SECONDS", "240"))
 _GRACE = 3  # for the other ranks to report, once one has failed
 
 
 def _main(fn, rank, world_size, args, device, enter, folder, pipe):
     try:
+        stacks = os.open(os.path.join(folder, f"stacks{rank}"), os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(signal.SIGUSR2, stacks)
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if enter:
             enter(rank)
@@ -43,6 +49,14 @@ def _main(fn, rank, world_size, args, device, enter, folder, pipe):
         pipe.send_bytes(pickle.dumps(outcome))
     except BaseException:
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+def _stacks_of(process, folder, rank):
+    with contextlib.suppress(OSError):
+        os.kill(process.pid, signal.SIGUSR2)
+        time.sleep(0.3)
+        return Path(folder, f"stacks{rank}").read_text()
+    return ""
 
 
 def run(fn, world_size, *args, device="cpu", may_die=(), enter=None, seconds=_DEADLINE):
@@ -71,13 +85,14 @@ def run(fn, world_size, *args, device="cpu", may_die=(), enter=None, seconds=_DE
                     reader.close()
                     if not outcomes[rank][0]:
                         deadline = min(deadline, time.monotonic() + _GRACE)
+            stuck = {rank: _stacks_of(processes[rank], folder, rank) for rank in pipes.values()}
         finally:
             for process in processes:
                 process.join(0 if pipes else 10)
                 process.kill()
                 process.join()
     problems = [f"rank {rank}: {detail}" for rank, (ok, detail) in outcomes.items() if not ok]
-    problems += [f"rank {rank} did not finish" for rank in pipes.values()]
+    problems += [f"rank {rank} did not finish:\n{stacks}" for rank, stacks in stuck.items()]
     if problems:
         raise AssertionError("\n".join(problems))
     return [outcomes[rank][1] for rank in range(world_size)]

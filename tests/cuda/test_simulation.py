@@ -1,5 +1,6 @@
 """The simulation itself, on which the results of the other tests rest."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -7,7 +8,7 @@ from tests.cuda.simulation import configure, nccl_launches, needs_simulation
 from tests.programs import python
 from tests.ranks import run
 
-pytestmark = needs_simulation
+pytestmark = [needs_simulation, pytest.mark.cuda_core]
 
 
 def collectives(rank, size):

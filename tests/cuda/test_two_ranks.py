@@ -117,6 +117,49 @@ def test_a_script_with_its_own_nccl_group(setting):
     compare(beside_the_scripts_own_nccl_group, setting)
 
 
+def with_sync_batch_norm(job):
+    """Its collectives run inside backward. One rank with both batches is the reference."""
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.RMSNorm(6)
+    whole, batches = nn.Sequential(*layers), torch.randn(3, 2, 5, 8)
+    nccl = dist.new_group(backend="nccl")
+    ours = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole), nccl).cuda()
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (whole, ours)]
+    fused = job.wrap(ours, optimizers[1])
+    for batch in batches:
+        for outputs in (whole(batch.flatten(0, 1)), fused(batch[job.rank].cuda())):
+            (outputs - 1).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(ours.state_dict(), whole.state_dict())
+
+
+@on_gpus
+def test_sync_batch_norm_equals_batch_norm_over_all_ranks_data(setting):
+    run_fused(with_sync_batch_norm, setting)
+
+
+def with_loss_scaling(job):
+    model, optimizer = job.start()
+    scaler = torch.amp.GradScaler(init_scale=2.0**19)  # so the first steps overflow
+    for _ in range(7):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            logits = model(job.randn(5, 8))
+            loss = -logits.log_softmax(1)[:, 0].mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert 2**12 < scaler.get_scale() < 2**19
+    return {"weights": weights_of(model), "scale": scaler.get_scale()}
+
+
+@on_gpus
+def test_fp16_autocast_skips_the_steps_that_ddp_skips(setting):
+    compare(with_loss_scaling, setting)
+
+
 def keeps_old_gradients(job, can_move_storage):
     torch_compat.CAN_MOVE_STORAGE &= can_move_storage
     model, optimizer = job.start()
@@ -148,10 +191,11 @@ def train(rank, size):
     assert model.stats()["transport"] == "nccl"
     torch.testing.assert_close(model.module.weight.cpu(), first - 0.5)
 
-if __name__ == "__mp_main__" and torch.cuda.device_count() == 1:
-    os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL allows one rank per host and GPU
+shared = torch.cuda.device_count() == 1
 if __name__ == "__main__":
-    fastdp.spawn(train, world_size=2)
+    fastdp.spawn(train, devices=[0, 0 if shared else 1])
+elif shared:
+    os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL allows one rank per host and GPU
 """
 
 

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import warnings
 
+import cuda_only_ops
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -98,7 +99,7 @@ def call_on_cpu(op, args, kwargs, device):
     if "device" in kwargs:
         kwargs = kwargs | {"device": "cpu"}
     if torch.Tag.nondeterministic_seeded not in op.tags:
-        return op(*args, **kwargs)
+        return cuda_only_ops.BY_NAME.get(op.name().removeprefix("aten::"), op)(*args, **kwargs)
     # The numbers follow from the GPU generator's state, so that saving and restoring it works.
     generator = kwargs.get("generator") or torch.cuda.default_generators[device.index]
     generator.set_offset(generator.get_offset() + 4)
