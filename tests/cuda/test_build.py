@@ -10,6 +10,7 @@ import torch
 
 import fastdp
 from fastdp import _C
+from tests.cuda.simulation import SIMULATED
 from tests.cuda.toolkit import ROOT, needs_cuda_build, program
 
 
@@ -53,6 +54,7 @@ def one_rank():
 @needs_cuda_build
 def test_an_error_from_cuda_names_the_call_and_the_versions():
     nccl = ".".join(map(str, torch.cuda.nccl.version()[:3])) if torch.version.cuda else "not loaded"
+    nccl = "2.99.1" if SIMULATED else nccl  # torch reports the one that it was built with
     versions = rf"CUDA driver .+, CUDA runtime \d+\.\d+, NCCL {nccl}\)"
     with pytest.raises(fastdp.FastdpError, match=rf"cuda[GS]etDevice failed .*{versions}"):
         _C.cuda_device(torch.cuda.device_count(), one_rank())
