@@ -175,6 +175,12 @@ def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, An
     return inputs, kwargs
 
 
+def is_graphed(module: nn.Module) -> bool:
+    """Whether torch.cuda.make_graphed_callables() has replaced its `forward`."""
+    forward = vars(module).get("forward")
+    return getattr(forward, "__qualname__", "").startswith("make_graphed_callables.")
+
+
 # Process groups and libraries
 
 

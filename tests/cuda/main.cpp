@@ -16,6 +16,7 @@ int main(int count, char** arguments) {
       {"stream_order", test_stream_order}, {"peer_grid", time_peer_grid},
 #ifdef FASTDP_SIMULATED
       {"failures", test_failures},         {"lifetimes", test_lifetimes},
+      {"stream_waits", test_stream_waits},
 #endif
   };
   CHECK(count == 2 && parts.count(arguments[1]), "name one part to run, such as kernels");

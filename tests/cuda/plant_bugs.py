@@ -5,6 +5,7 @@ select bugs by name. It rebuilds for each bug, which is too slow for CI.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,17 +19,18 @@ COPY = ROOT / "build" / "planted"
 @dataclass(frozen=True)
 class Bug:
     name: str
-    file: str  # in csrc/cuda
+    file: str  # from csrc/cuda
     old: str
     new: str
     part: str
     sanitizer: str = "thread"
+    environment: tuple[tuple[str, str], ...] = ()
 
 
 # fmt: off
 BUGS = [
-    Bug("no wait at the start of the update", "update.cu",
-        "if (!await(flags, replication.barrier, Counter::kOpen)) return;", "", "training"),
+    Bug("no wait at the start of the update", "gpu_peer_transport.cpp",
+        "launch_barrier(gpu_->queue(), at(value), Counter::kOpen);", "", "training"),
     Bug("no wait at the end of the update", "update.cu",
         "await(flags, replication.barrier, Counter::kDone);", "", "stream_order"),
     Bug("relaxed signal", "barrier.cuh", "barrier.value, ::cuda::memory_order_release",
@@ -51,11 +53,15 @@ BUGS = [
         "stream_->order(queue_.stream, uncaptured(stream));", "uncaptured(stream);",
         "stream_order"),
     Bug("wrong in-place offset in reduce-scatter", "nccl_communicator.cpp",
-        "data.at(0), data.at(group_.rank * part),", "data.at(0), data.at(0),", "training"),
+        "data.at(0), data.at(own),", "data.at(0), data.at(0),", "training"),
     Bug("wrong in-place offset in all-gather", "nccl_communicator.cpp",
-        "AllGather(data.at(group_.rank * part),", "AllGather(data.at(0),", "training"),
+        "AllGather(data.at(own),", "AllGather(data.at(0),", "training"),
     Bug("work overtakes an NCCL call in progress", "nccl_communicator.cpp",
-        "settle(last_call_, issued);", "(void)issued;", "training"),
+        "    if (result == Result::kInProgress) {",
+        "    if (result == Result::kInProgress) return;\n    if (false) {", "training", "address",
+        (("FASTDP_NCCL_NONBLOCKING", "1"),)),
+    Bug("NCCL connects in the middle of a step", "../core/collective_transport.cpp",
+        "communicator->warm_up(plan, *transport->averages());", "", "stream_order", "address"),
     Bug("update goes on after an abort", "control.cu",
         "halt_if_stopped(arguments.flags);", "", "failures"),
     Bug("abort drops a report on its way", "watchdog.cpp",
@@ -68,12 +74,26 @@ BUGS = [
 # fmt: on
 
 
-def run_part(part: str, sanitizer: str) -> str | None:
+def missing_stream_waits() -> list[Bug]:
+    """One bug for each place where the engine orders its stream against the caller's."""
+    bugs = []
+    for path in sorted((ROOT / "csrc" / "core").glob("*.cpp")):
+        source = path.read_text()
+        for wait in re.finditer(r"device_->(?:follow|lead)\((\w+)\);", source):
+            line = source.count("\n", 0, wait.start()) + 1
+            before = source[: wait.start()]  # so that the text occurs once
+            name, file = f"no stream wait at {path.name}:{line}", f"../core/{path.name}"
+            old, new = before + wait[0], f"{before}(void){wait[1]};"
+            bugs.append(Bug(name, file, old, new, "stream_waits", "address"))
+    return bugs
+
+
+def run_part(part: str, sanitizer: str, variables: tuple[tuple[str, str], ...]) -> str | None:
     """The first line of the complaint, or None if the test passed."""
     target = f"cuda_simulated_{sanitizer}"
     build = ["cmake", "--build", str(COPY / "build"), "--target", target]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-    environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}
+    environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"} | dict(variables)
     command = [str(COPY / "build" / target), part]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     if result.returncode == 0:
@@ -91,10 +111,11 @@ def main(words: list[str]) -> int:
     configure = ["cmake", "-S", str(COPY), "-B", str(COPY / "build"), *options]
     subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
 
-    bugs = [bug for bug in BUGS if not words or any(word in bug.name for word in words)]
-    for part, sanitizer in sorted({(bug.part, bug.sanitizer) for bug in bugs}):
-        if complaint := run_part(part, sanitizer):
-            sys.exit(f"{part} fails with no bug planted: {complaint}")
+    bugs = [*missing_stream_waits(), *BUGS]
+    bugs = [bug for bug in bugs if not words or any(word in bug.name for word in words)]
+    for test in sorted({(bug.part, bug.sanitizer, bug.environment) for bug in bugs}):
+        if complaint := run_part(*test):
+            sys.exit(f"{test[0]} fails with no bug planted: {complaint}")
     missed = 0
     for bug in bugs:
         path = COPY / "csrc" / "cuda" / bug.file
@@ -102,7 +123,7 @@ def main(words: list[str]) -> int:
         if source.count(bug.old) != 1:
             sys.exit(f"{bug.file} has changed: it must hold {bug.old!r} once")
         path.write_text(source.replace(bug.old, bug.new))
-        complaint = run_part(bug.part, bug.sanitizer)
+        complaint = run_part(bug.part, bug.sanitizer, bug.environment)
         path.write_text(source)
         missed += complaint is None
         print(f"{bug.name:45} {(complaint or 'MISSED')[:130]}", flush=True)

@@ -55,8 +55,8 @@ def test_the_update_moves_128_bits_at_a_time(kernels):
         assert count(opcodes, r"LDG\.E\.128") == stores + 3
 
 
-def test_all_four_sources_are_loaded_before_the_first_is_added(kernels):
-    for opcodes in kernels("sum"):
+def test_the_update_issues_four_loads_with_no_addition_between(kernels):
+    for opcodes in kernels("update"):
         steps = "".join(o[0] for o in opcodes if re.match(r"LDG\.E\.128|FADD", o))
         assert "LLLL" in steps
 

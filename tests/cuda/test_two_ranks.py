@@ -3,6 +3,7 @@
 The `cuda_core` tests here are a short tour of the whole CUDA path.
 """
 
+import contextlib
 import copy
 import io
 import os
@@ -14,7 +15,13 @@ from torch import nn
 
 import fastdp
 from fastdp import torch_compat
-from tests.cuda.simulation import SIMULATED, blocking_calls, configure, needs_simulation
+from tests.cuda.simulation import (
+    SIMULATED,
+    blocking_calls,
+    configure,
+    needs_hardware,
+    needs_simulation,
+)
 from tests.cuda.toolkit import needs_gpu
 from tests.programs import python
 from tests.twins import Job, Setting, assert_close, compare, run_fused, saved_state, settings
@@ -158,6 +165,38 @@ def with_loss_scaling(job):
 @on_gpus
 def test_fp16_autocast_skips_the_steps_that_ddp_skips(setting):
     compare(with_loss_scaling, setting)
+
+
+def graphed(job, model):
+    return torch.cuda.make_graphed_callables(model, (job.randn(5, 8),))
+
+
+def with_a_graphed_model(job):
+    model, optimizer = job.start(model=graphed(job, job.mlp()))
+    job.train(model, optimizer, 4)
+    return {"weights": weights_of(model)}
+
+
+@needs_gpu
+@needs_hardware("CUDA graphs")
+@pytest.mark.cuda_core
+def test_a_model_that_was_graphed_before_fuse_trains_as_under_ddp():
+    compare(with_a_graphed_model, Setting("cuda", "nccl", False))
+
+
+def shards_a_graphed_model(job):
+    if SIMULATED:  # nothing is captured, and nothing here replays
+        torch.cuda.graph = lambda *args, **kwargs: contextlib.nullcontext()
+        torch.cuda.CUDAGraph = object
+    model = job.mlp()
+    graphed(job, model[0])
+    with pytest.raises(fastdp.FastdpError, match=r"module '0' is a CUDA graph.*shard=False"):
+        job.start(model=model)
+
+
+@needs_gpu
+def test_a_graphed_model_is_not_sharded():
+    run_fused(shards_a_graphed_model, Setting("cuda", "nccl", True))
 
 
 def keeps_old_gradients(job, can_move_storage):

@@ -25,13 +25,13 @@ set_source_files_properties(${simulation_sources} ${shimmed_kernels} PROPERTIES
 foreach(sanitizer thread address)
   set(program cuda_simulated_${sanitizer})
   add_executable(${program} ${simulation_sources} ${shimmed_kernels} ${cuda_host_sources}
-    ${cuda_test_sources} tests/cuda/test_failures.cpp)
+    ${cuda_test_sources} tests/cuda/test_failures.cpp tests/cuda/test_stream_waits.cpp)
   target_link_libraries(${program} PRIVATE simulation_options fastdp_engine_${sanitizer})
   target_compile_options(${program} PRIVATE -Og)
   # Exported, because NCCL's functions are looked up by name.
   set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD ON
     UNITY_BUILD_BATCH_SIZE 16)
-  foreach(part ${cuda_test_parts} failures lifetimes)
+  foreach(part ${cuda_test_parts} failures lifetimes stream_waits)
     add_test(NAME ${program}_${part} COMMAND ${program} ${part})
     set_tests_properties(${program}_${part} PROPERTIES TIMEOUT 300
       ENVIRONMENT TSAN_OPTIONS=halt_on_error=1)

@@ -9,6 +9,7 @@ void test_stream_order();
 // Not a test: prints timings as JSON.
 void time_peer_grid();
 // These need the simulation's faults.
+void test_stream_waits();
 void test_failures();
 void test_lifetimes();
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastdp import torch_compat
 from fastdp.errors import InputError
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.options import Options
@@ -17,7 +18,7 @@ from fastdp.parallel.plan.parameters import ParameterInfo, shared_buffers
 from fastdp.tensors import NATIVE_DTYPES, is_dense
 
 
-def _module_problems(module: nn.Module) -> Iterator[str]:
+def _module_problems(module: nn.Module, shards: bool) -> Iterator[str]:
     for name, child in module.named_modules():
         where = f"module '{name}'" if name else "the model"
         if isinstance(child, DistributedDataParallel | nn.DataParallel) or any(
@@ -27,6 +28,11 @@ def _module_problems(module: nn.Module) -> Iterator[str]:
             yield (
                 f"{where} is already a {type(child).__name__}. fuse() replaces that wrapper: "
                 "pass it the plain model."
+            )
+        if shards and torch_compat.is_graphed(child):
+            yield (
+                f"{where} is a CUDA graph, which would go on reading the weights at the addresses "
+                "that sharding moves them from. Pass shard=False."
             )
         sparse = isinstance(child, nn.Embedding | nn.EmbeddingBag) and child.sparse
         if sparse and child.weight.requires_grad:
@@ -76,9 +82,9 @@ def _overlap_problems(
 
 
 def _problems(
-    module: nn.Module, parameters: Sequence[ParameterInfo], device: torch.device
+    module: nn.Module, parameters: Sequence[ParameterInfo], device: torch.device, shards: bool
 ) -> Iterator[str]:
-    yield from _module_problems(module)
+    yield from _module_problems(module, shards)
     for info in parameters:
         if problem := _parameter_problem(info, device):
             yield f"parameter '{info.name}' {problem}"
@@ -120,7 +126,8 @@ def require_trainable_and_alike(
     is_first_plan: bool,
 ) -> None:
     """Collective: raises on every rank if any rank's model is unfit, or unlike rank 0's."""
-    problem = next(_problems(module, parameters, device), "")
+    shards = bool(options.shard) and ranks.size > 1
+    problem = next(_problems(module, parameters, device, shards), "")
     for rank, found in enumerate(ranks.all_gather_bytes(problem.encode())):
         if found:
             raise InputError((f"on rank {rank}, " if ranks.size > 1 else "") + found.decode())

@@ -1,0 +1,96 @@
+// Each call of the engine must wait for the caller's stream, and make that stream wait for it. To
+// show a missing wait every time, each call is made once with either stream held up.
+#include "cuda/simulation/simulation.h"
+#include "cuda/tests.h"
+#include "cuda/trainee.h"
+
+namespace fastdp::test {
+namespace {
+
+constexpr std::chrono::milliseconds kDelay{150};
+
+enum class Late { kCaller, kEngine };
+
+class DelayedRank {
+ public:
+  explicit DelayedRank(const Group& group)
+      : group_(group),
+        device_(cuda::make_device(gpu_of(group.rank), group)),
+        plan_(trainee_plan(group.size)),
+        trainee_(plan_, device_, connect(Way::kNccl, device_, *plan_, group), group.rank),
+        caller_(gpu_of(group.rank), false) {}
+
+  void check_all() {
+    Engine& engine = trainee_.engine;
+    const Stream stream = caller_.handle();
+    // Parameter 1 is not sharded, so its average is written back over this rank's gradient.
+    const Buffer& gradient = trainee_.gradients[1];
+    write(trainee_.gradients[0], 0x3c);
+    for (const Late late : {Late::kCaller, Late::kEngine}) {
+      expect("backward", late, gradient, group_.rank == 0 ? 0x44 : 0,
+             [&] { trainee_.backward(stream); });
+    }
+
+    const Buffer whole = device_->allocate(trainee_.gradients[0].bytes);
+    const Buffer squares = device_->allocate(group_.size * plan_->size() * sizeof(double));
+    const Buffer buffers = device_->allocate(64);
+    const BufferLayout layout;
+    for (const Late late : {Late::kCaller, Late::kEngine}) {
+      expect("read_gradient", late, whole, 0x55,
+             [&] { engine.read_gradient(0, whole.at(0), stream); });
+      expect("sum_squares", late, squares, 0x55,
+             [&] { engine.sum_squares(squares.as<double>(), stream); });
+      expect("broadcast_buffers", late, buffers, 1 + group_.rank,
+             [&] { engine.broadcast_buffers(buffers.at(0), buffers.bytes, layout, stream); });
+      expect("step", late, trainee_.weights[1], 0x3c,
+             [&] { engine.step(trainee_.adam(), stream); });
+    }
+
+    // After a barrier the host, or another rank, may read what the caller's stream has written.
+    hold_up(Late::kCaller);
+    write(buffers, 7);
+    engine.barrier(Operation::kSaveState, stream);
+    CHECK(buffers.at(0)[0] == 7, "barrier did not wait for the caller's stream");
+  }
+
+ private:
+  // The caller's stream fills `buffer`, the call changes it, and the caller's stream reads it.
+  template <class Call>
+  void expect(const char* name, Late late, const Buffer& buffer, int fill, Call call) {
+    hold_up(late);
+    write(buffer, fill);
+    call();
+    const std::string seen = caller_.read(buffer);
+    device_->finish();
+    const bool is_source = name == std::string("broadcast_buffers") && group_.rank == 0;
+    CHECK(seen == caller_.read(buffer), "the caller's stream did not wait for ", name);
+    CHECK(is_source || seen != std::string(buffer.bytes, fill), name,
+          " did not wait for the caller's stream");
+    meet(group_);
+  }
+
+  void hold_up(Late late) {
+    const cudaStream_t stream = late == Late::kCaller
+                                    ? reinterpret_cast<cudaStream_t>(caller_.handle())
+                                    : cuda::CudaDevice::from(device_)->queue().stream;
+    simulation::enqueue(stream, [] { std::this_thread::sleep_for(kDelay); });
+  }
+
+  void write(const Buffer& buffer, int fill) {
+    caller_.copy(buffer.at(0), std::string(buffer.bytes, fill).data(), buffer.bytes);
+  }
+
+  Group group_;
+  std::shared_ptr<Device> device_;
+  std::shared_ptr<const Plan> plan_;
+  Trainee trainee_;
+  CallerStream caller_;
+};
+
+}  // namespace
+
+void test_stream_waits() {
+  run_ranks(2, Seconds{60}, [](const Group& group) { DelayedRank(group).check_all(); });
+}
+
+}  // namespace fastdp::test
