@@ -51,6 +51,7 @@ std::string versions() {
 
 void require(cudaError_t result, const char* call) {
   if (result == cudaSuccess) return;
+  cudaGetLastError();  // or the next caller to ask this runtime would take the error for its own
   throw TrainingError(text(call, " failed with ", cudaGetErrorName(result), ": ",
                            cudaGetErrorString(result), " (", versions(), ").", remedy(result)));
 }
