@@ -1,5 +1,6 @@
 """Gloo's collectives, behind the interface through which the engine also calls NCCL."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,23 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import UnavailableError
+from fastdp.parallel.cluster.gloo_thread import GlooThread
 from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
 from fastdp.parallel.cluster.private_group import private_gloo_group
 from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.cluster.waiting import Work
 from fastdp.tensors import TORCH_DTYPES, bytes_of
+
+# Below this, the time to start a transfer counts for more than the time on the link.
+_SMALL_BYTES = 1 << 16
 
 
 class GlooCommunicator:
-    """See Communicator in csrc/core/collective_transport.h."""
+    """See Communicator in csrc/core/collective_transport.h.
+
+    Gloo's own reduce-scatter and all-gather copy the data, and mostly use a link in one direction
+    at a time. So here each rank exchanges its parts directly with every other.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         if ranks.waiter is None:
@@ -26,35 +36,65 @@ class GlooCommunicator:
         self._gloo: Any = private_gloo_group(ranks)
         spare_in_forks(self)
         self._rank, self._size = ranks.rank, ranks.size
-        self._started: deque[tuple[dist.Work, Callable[[], object] | None]] = deque()
+        # Each rank starts with another, so that they do not all send to the same one.
+        self._others = [(self._rank + k) % self._size for k in range(1, self._size)]
+        self._thread = GlooThread("fastdp-transfers", self._gloo)
+        weakref.finalize(self, self._thread.stop)
+        self._started: deque[tuple[Work, Callable[[], object] | None]] = deque()
 
-    def _start(self, work: dist.Work, then: Callable[[], object] | None = None) -> None:
+    def _start(self, work: Work, then: Callable[[], object] | None = None) -> None:
         self._waiter.note_started()
         self._started.append((work, then))
 
-    def _parts(self, data: Tensor) -> Tensor:
-        return data.view(self._size, -1)
+    def _parts(self, data: Tensor) -> list[Tensor]:
+        return list(data.view(self._size, -1))
+
+    def _exchange(self, sent: list[Tensor], received: list[Tensor]) -> Work:
+        """Both are indexed by rank. Exchanges move on Gloo's thread, in the order of the calls.
+
+        Data leaves only once its receiver has announced that it is ready. If we sent first, that
+        announcement would queue behind our own data, and the two directions would take turns.
+        """
+        started: list[tuple[int, dist.Work]] = []
+        thread, failure = self._thread, None
+        try:
+            started.extend((r, self._gloo.recv([received[r]], r, 0)) for r in self._others[::-1])
+            started.extend((r, self._gloo.send([sent[r]], r, 0)) for r in self._others)
+        except RuntimeError as error:
+            failure = error  # for the wait to raise, which can say what became of the rank
+
+        def finish() -> None:
+            if failure:
+                raise failure
+            for other, work in started:
+                thread.wait_for(other, work)
+
+        return thread.submit(finish)
 
     def reduce_scatter(self, data: _C.Buffer, dtype: _C.DType) -> None:
-        # Gloo's own reduce-scatter takes three times as long as its all-to-all.
-        sent = bytes_of(data)
-        received = torch.empty_like(sent)
+        sent = self._parts(bytes_of(data).view(TORCH_DTYPES[dtype]))
+        ours = sent[self._rank]
+        terms = [part if part is ours else torch.empty_like(part) for part in sent]
 
         def add_up() -> None:
-            first, *others = self._parts(received.view(TORCH_DTYPES[dtype]))
-            total = first.float()
-            for other in others:
-                total += other
-            self._parts(sent.view(TORCH_DTYPES[dtype]))[self._rank].copy_(total)
+            """In the order of the ranks and in fp32, with one rounding at the end."""
+            first, *middle, last = terms
+            total = first.float() if middle else first
+            for term in middle:
+                total += term
+            torch.add(total, last, out=ours)
 
-        self._start(self._gloo.alltoall_base(received, sent, [], []), add_up)
+        self._start(self._exchange(sent, terms), add_up)
 
     def all_reduce(self, data: _C.Buffer, dtype: _C.DType) -> None:
         self._start(self._gloo.allreduce([bytes_of(data).view(TORCH_DTYPES[dtype])]))
 
     def all_gather(self, data: _C.Buffer) -> None:
-        parts = list(self._parts(bytes_of(data)))
-        self._start(self._gloo.allgather([parts], [parts[self._rank]]))
+        parts = self._parts(bytes_of(data))
+        if data.bytes < _SMALL_BYTES:
+            self._start(self._gloo.allgather([parts], [parts[self._rank]]))
+        else:
+            self._start(self._exchange([parts[self._rank]] * self._size, parts))
 
     def broadcast(self, data: _C.Buffer) -> None:
         self._start(self._gloo.broadcast([bytes_of(data)]))

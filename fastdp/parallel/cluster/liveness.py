@@ -11,12 +11,12 @@ import copy
 import threading
 import weakref
 
-import torch
 import torch.distributed as dist
 
 from fastdp import _C
 from fastdp.errors import FastdpError
 from fastdp.parallel.cluster.channel import own_connection
+from fastdp.parallel.cluster.gloo_thread import is_connected
 from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
 from fastdp.parallel.cluster.private_group import private_gloo_group
 from fastdp.parallel.cluster.ranks import Ranks
@@ -78,17 +78,9 @@ class _Watcher(threading.Thread):
 
     def _probe(self) -> None:
         for other in range(self._size):
-            if other != self._rank and not self._is_connected(other):
+            if other != self._rank and not is_connected(self._gloo, other):
                 message = _C.rank_is_gone(other, self._rank, self._failure_of(other))
                 return _C.cuda_rank_has_left(self._device, message)
-
-    def _is_connected(self, other: int) -> bool:
-        """Nobody receives this message, so sending it neither waits nor disturbs that rank."""
-        try:
-            self._gloo.send([torch.empty(1, device="cpu")], other, 0)  # type: ignore[attr-defined]
-        except RuntimeError:
-            return False
-        return True
 
     def _failure_of(self, other: int) -> str:
         with contextlib.suppress(RuntimeError):

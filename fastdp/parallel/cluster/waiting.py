@@ -4,6 +4,7 @@ import logging
 import time
 import weakref
 from datetime import timedelta
+from typing import Protocol
 
 import torch.distributed as dist
 
@@ -18,6 +19,13 @@ _SLICE = timedelta(seconds=0.05)  # between which Python can handle Ctrl-C
 _FIRST_REQUEST_SECONDS = 1.0
 _LOG_SECONDS = 30
 _HOST = "rank 0, whose store does not answer,"
+
+
+class Work(Protocol):
+    """What a wait needs of torch.distributed's class of this name."""
+
+    def is_completed(self) -> bool: ...
+    def wait(self, timeout: timedelta = ...) -> bool: ...
 
 
 def collective_error(what: str, error: RuntimeError) -> DeadlineError | TrainingError:
@@ -86,7 +94,7 @@ class Waiter:
                     'that call is part of the backward pass, pass overlap="none" to fuse().'
                 )
 
-    def wait(self, work: dist.Work, group: object) -> None:
+    def wait(self, work: Work, group: object) -> None:
         """For a Gloo collective of `group`."""
         start, logged = time.monotonic(), False
         try:
@@ -105,7 +113,7 @@ class Waiter:
             keep_forever(group)
             raise
 
-    def _has_finished(self, work: dist.Work) -> bool:
+    def _has_finished(self, work: Work) -> bool:
         try:
             return work.wait(_SLICE)
         except RuntimeError:
