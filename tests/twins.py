@@ -23,7 +23,7 @@ class Setting:
 
     @property
     def lone_reads(self):
-        """Whether one rank alone may read `.grad` and the optimizer's state."""
+        """Whether one rank alone may read `.grad`."""
         return not self.shard or (self.device, self.transport) == ("cpu", "peer")
 
 

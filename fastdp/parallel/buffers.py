@@ -73,6 +73,7 @@ class BufferSync:
             return
         buffers.append(self._all_valid)
         packed = self._packer.pack(buffers)
+        layout.ranks.note_exchange()
         layout.engine.broadcast_buffers(
             packed.data_ptr(), packed.nbytes, described, layout.stream()
         )

@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 
 from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.open_models import is_fused
-from fastdp.parallel.plan.layout import Layout
 
 _LOST = "no fused update, no sharded state and no fp32 masters"
 
@@ -56,13 +55,6 @@ class Notices:
             "a rank has run out of inputs, so until join() ends every rank keeps the whole "
             "optimizer state."
         )
-
-    def limits_of(self, layout: Layout, saves_alone: bool) -> None:
-        if layout.sharded and not layout.one_sided and saves_alone:
-            self._log(
-                "optimizer state is sharded: call optimizer.state_dict() on every rank, or "
-                "optimizer.consolidate_state_dict() on every rank before one of them does"
-            )
 
     def outside_model(self, name: str, parameter: Tensor) -> None:
         if not is_fused([parameter]):

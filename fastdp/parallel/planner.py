@@ -19,6 +19,7 @@ from fastdp.parallel.optim.optimizer import (
     convert_state_for_torch,
     parameters_of,
 )
+from fastdp.parallel.optim.shards import offer_shards
 from fastdp.parallel.options import Options
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.broadcast import overwrite_through
@@ -86,6 +87,7 @@ class Planner:
                     info.parameter.data = info.parameter.data.contiguous()
                 info.weight = info.parameter.data
             self.layout = Layout(parameters, self.backend, self._may_shard)
+            offer_shards(self.layout)
             self.weights = Weights(self.layout)
             self.reducer = Reducer(self.layout, self._hooks.on_first_gradient)
         self._note_structure()
@@ -111,8 +113,6 @@ class Planner:
                 self.notices.no_kernel(adopted.optimizer)
         if self.ranks.size == 1:
             return
-        in_solver = all(hasattr(a.optimizer, "consolidated_by_solver") for a in self.optimizers)
-        self.notices.limits_of(self.layout, saves_alone=not in_solver)
         outside = (i for i in self.layout.parameters if id(i.parameter) not in self._in_model)
         if first := next(outside, None):
             self.notices.outside_model(first.name, first.parameter)
@@ -181,6 +181,8 @@ class Planner:
         """Takes state and gradients out of the transport's memory."""
         for adopted in self.optimizers:
             adopted.release_state()
+        if self.layout.server:
+            self.layout.server.leave()
         self.reducer.release()
 
     def would_adopt(self, optimizer: Optimizer) -> bool:

@@ -32,9 +32,6 @@ def history_names(solver_type: str) -> tuple[str, ...]:
 class SolverOptimizer(torch.optim.Optimizer):
     """One group for each pair of lr_mult and decay_mult. It can step only while it is fused."""
 
-    # Tells the engine not to remind the user of consolidate_state_dict().
-    consolidated_by_solver = True
-
     def __init__(self, config: SolverConfig, net: Net) -> None:
         groups: dict[tuple[float, float], list[tuple[str, nn.Parameter]]] = {}
         factors = multipliers(net)

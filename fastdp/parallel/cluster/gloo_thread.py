@@ -18,6 +18,7 @@ import torch
 
 T = TypeVar("T")
 
+FOR_EVER = timedelta(days=3650)  # the caller has the deadline
 _UNUSED_TAG = 1 << 16
 _PROBE_SECONDS = 1.0
 _SETTLE_SECONDS = 0.5
@@ -84,7 +85,7 @@ class GlooThread:
         self._thread.start()
 
     def submit(self, job: Callable[[], T]) -> Transfer[T]:
-        transfer: Transfer[T] = Transfer(self._awaits_a_lost_rank)
+        transfer: Transfer[T] = Transfer(self._is_hopeless)
         self._jobs.put(functools.partial(transfer.run, job))
         return transfer
 
@@ -92,12 +93,14 @@ class GlooThread:
         """How a job waits for a send to that rank, or a receive from it."""
         self._awaited = other, time.monotonic()
         try:
-            work.wait()
+            work.wait(FOR_EVER)
         finally:
             self._awaited = None
 
-    def _awaits_a_lost_rank(self) -> bool:
+    def _is_hopeless(self) -> bool:
         """Gloo does not fail a receive whose sender dies half way through the message."""
+        if not self._thread.is_alive():
+            return True
         awaited = self._awaited
         if awaited is None or time.monotonic() < max(awaited[1], self._probed) + _PROBE_SECONDS:
             return False

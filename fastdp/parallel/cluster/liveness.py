@@ -7,7 +7,6 @@ group that carries no data: the system closes its sockets however a process ends
 
 import atexit
 import contextlib
-import copy
 import threading
 import weakref
 
@@ -18,14 +17,13 @@ from fastdp.errors import FastdpError
 from fastdp.parallel.cluster.channel import own_connection
 from fastdp.parallel.cluster.gloo_thread import is_connected
 from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
-from fastdp.parallel.cluster.private_group import private_gloo_group
+from fastdp.parallel.cluster.private_group import optional_gloo_group
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.cluster.waiting import log
 
 _POLL_SECONDS = 0.25
 _FIRST_PROBE_SECONDS = 0.5
 _PROBE_SECONDS = 2.0
-_CONNECT_SECONDS = 30
 _MAX_RANKS = 512  # each takes a file descriptor in every other, and the usual limit is 1024
 
 _running: "weakref.WeakSet[_Watcher]" = weakref.WeakSet()
@@ -34,17 +32,12 @@ _exiting = threading.Event()
 
 def watch_for_lost_ranks(ranks: Ranks, device: _C.Device, user: object) -> None:
     """Collective. Tells `device` of a rank that has gone, for as long as `user` lives."""
-    problem = f"There are more than {_MAX_RANKS} ranks."
-    if ranks.size <= _MAX_RANKS:
-        impatient = copy.copy(ranks)
-        impatient.timeout = min(ranks.timeout, _CONNECT_SECONDS)
-        store = ranks.private_store()
-        try:
-            return _Watcher(private_gloo_group(impatient), store, device, user).start()
-        except FastdpError as error:
-            problem = str(error)
-    if ranks.rank == 0:
-        log.warning("A rank that exits may be noticed only at fuse(timeout=). %s", problem)
+    store = ranks.private_store()
+    try:
+        _Watcher(optional_gloo_group(ranks, _MAX_RANKS), store, device, user).start()
+    except FastdpError as error:
+        if ranks.rank == 0:
+            log.warning("A rank that exits may be noticed only at fuse(timeout=). %s", error)
 
 
 class _Watcher(threading.Thread):

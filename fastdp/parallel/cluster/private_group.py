@@ -1,5 +1,6 @@
 """Builds a Gloo group for fastdp alone, so that the script's collectives never pair with ours."""
 
+import copy
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -7,11 +8,12 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from fastdp.errors import DeadlineError, TrainingError
+from fastdp.errors import DeadlineError, TrainingError, UnavailableError
 from fastdp.parallel.cluster.channel import own_connection
 from fastdp.parallel.cluster.ranks import Ranks
 
 _CHECK_SECONDS = 0.5
+_OPTIONAL_CONNECT_SECONDS = 30
 # Gloo's timeout comes later than our own deadline, whose error names the rank.
 _GLOO_MARGIN_SECONDS = 60
 _CONNECTING, _CONNECTED, _TIMED_OUT = "connecting", "connected", "timed out"
@@ -47,6 +49,15 @@ def private_gloo_group(ranks: Ranks) -> "dist.ProcessGroupGloo":
         if set(states) == {_CONNECTED}:
             return group.result()
         _raise_for_failure(states, ranks.timeout)
+
+
+def optional_gloo_group(ranks: Ranks, max_ranks: int) -> "dist.ProcessGroupGloo":
+    """For what training can do without, so it gives up soon. Collective; all raise or none."""
+    if ranks.size > max_ranks:
+        raise UnavailableError(f"There are more than {max_ranks} ranks.")
+    impatient = copy.copy(ranks)
+    impatient.timeout = min(ranks.timeout, _OPTIONAL_CONNECT_SECONDS)
+    return private_gloo_group(impatient)
 
 
 def _raise_for_failure(states: list[str], timeout: float) -> None:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import secrets
+import weakref
 from datetime import timedelta
 from typing import TypeVar
 
@@ -16,6 +17,13 @@ from fastdp.parallel.cluster.torchrun import rank_and_size, start_default_group
 from fastdp.parallel.cluster.waiting import Waiter, collective_error, log
 
 T = TypeVar("T")
+
+_exchanges: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
+def exchanges_begun(group: dist.ProcessGroup) -> int:
+    """By all of this process's models. A rank whose count is higher is waiting for this one."""
+    return _exchanges.get(group, 0)
 
 
 class Ranks:
@@ -53,6 +61,11 @@ class Ranks:
         assert self.group is not None
         name = self.all_gather(torch.tensor([secrets.randbits(63)], device="cpu"))[0].item()
         return dist.PrefixStore(f"fastdp/{name}/", torch_compat.store_of(self.group))
+
+    def note_exchange(self) -> None:
+        """Call where a forward or backward pass first needs the other ranks."""
+        if self.group is not None:
+            _exchanges[self.group] = exchanges_begun(self.group) + 1
 
     def alone(self) -> "Ranks":
         """A group of this rank only."""

@@ -15,9 +15,9 @@ from fastdp.parallel.cluster.status import Report, StatusChannel
 
 log = logging.getLogger("fastdp")
 
-_SLICE = timedelta(seconds=0.05)  # between which Python can handle Ctrl-C
+SLICE = timedelta(seconds=0.05)  # between which Python can handle Ctrl-C
 _FIRST_REQUEST_SECONDS = 1.0
-_LOG_SECONDS = 30
+LOG_SECONDS = 30
 _HOST = "rank 0, whose store does not answer,"
 
 
@@ -104,10 +104,10 @@ class Waiter:
                 self.on_wait(waited, in_shared_memory=False)
                 if waited >= self._timeout:
                     raise self._gave_up()
-                if waited >= _LOG_SECONDS and not logged:
+                if waited >= LOG_SECONDS and not logged:
                     logged = True
                     late = self._late_ranks()
-                    log.warning("rank %d has waited %d s for %s", self._rank, _LOG_SECONDS, late)
+                    log.warning("rank %d has waited %d s for %s", self._rank, LOG_SECONDS, late)
         except BaseException:
             # Never destroy the group: it would wait for this collective, and hold up the exit.
             keep_forever(group)
@@ -115,7 +115,7 @@ class Waiter:
 
     def _has_finished(self, work: Work) -> bool:
         try:
-            return work.wait(_SLICE)
+            return work.wait(SLICE)
         except RuntimeError:
             if not work.is_completed():
                 return False

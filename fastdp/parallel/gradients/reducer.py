@@ -82,6 +82,7 @@ class Reducer:
 
     def begin(self, overlap: _C.Overlap, step: _C.Step) -> None:
         """`step` is the update that runs during backward, if any."""
+        self.layout.ranks.note_exchange()
         irregular = set(self.table.find_irregular())
         self._averaged_in_place.clear()
         carried = [

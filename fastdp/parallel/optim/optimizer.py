@@ -156,9 +156,13 @@ class AdoptedOptimizer:
         return True
 
     def consolidate_state_dict(self) -> None:
-        """Call on every rank to let any of them call `state_dict()` before the next step."""
-        if self.state and not self._layout.one_sided:
+        """Call on every rank, to make `state_dict()` local on each until the next step."""
+        layout = self._layout
+        if self.state and layout.sharded and not layout.one_sided:
             self.state.export_all()
+            if layout.backend.device.type == "cuda":
+                # The script's next CUDA call might hold up the copies that others are waiting for.
+                layout.engine.barrier(_C.Operation.SAVE_STATE, layout.stream())
 
     def _before_save(self, _: Optimizer) -> None:
         assert self.state is not None
@@ -183,7 +187,7 @@ class AdoptedOptimizer:
                     optimizer.state[parameter][name] = value.to(parameter.device, copy=True)
 
     def release_state(self) -> None:
-        """Makes every entry plain. Collective unless the transport is one-sided."""
+        """Makes every entry plain."""
         if self.state:
             self.state.release()
 

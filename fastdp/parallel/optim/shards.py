@@ -10,6 +10,7 @@ from fastdp.parallel.plan.parameters import ParameterInfo
 from fastdp.tensors import bytes_of, flat
 
 MASTER = "master"
+_SHARDS = "shards"
 
 
 def array_keys(layout: Layout, info: ParameterInfo, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -25,32 +26,52 @@ def require_intact(layout: Layout) -> None:
         )
 
 
+def _shard(arena: _C.Buffer, bucket: _C.Bucket) -> Tensor:
+    return bytes_of(arena.slice(bucket.state_offset, bucket.planes * bucket.plane_bytes))
+
+
+def offer_shards(layout: Layout) -> None:
+    """Collective: lets any rank read the others' shards alone."""
+    if layout.sharded and not layout.one_sided and (server := layout.start_server()):
+        assert layout.transport is not None
+        arena, buckets = layout.transport.state, layout.buckets
+        server.offer(_SHARDS, lambda number: _shard(arena, buckets[number]))
+
+
 class StateShards:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        # The bucket that was read last, and every rank's shard of its state.
-        self._fetched: tuple[int, list[Tensor]] | None = None
+        self.forget_fetched()
 
     def forget_fetched(self) -> None:
         """Call before the state changes."""
-        self._fetched = None
+        # The bucket that was read last, and by owner the shards of its state that have arrived.
+        self._fetched_bucket = -1
+        self._fetched: dict[int, Tensor] = {}
 
-    def _shard(self, arena: _C.Buffer, bucket: _C.Bucket) -> Tensor:
-        return bytes_of(arena.slice(bucket.state_offset, bucket.planes * bucket.plane_bytes))
+    def _fetch(self, number: int, owner: int) -> Tensor:
+        """The owner's shard of that bucket's state. Collective only if no server could start.
 
-    def _fetch(self, number: int) -> list[Tensor]:
-        """Collective unless the transport is one-sided."""
+        Once our own update has finished, so has every owner's, since it sent us its weights. And no
+        owner's next update can start without us.
+        """
         layout = self._layout
         transport, bucket = layout.transport, layout.buckets[number]
         assert transport is not None
         if layout.one_sided:
             require_intact(layout)
-            return [self._shard(transport.state_of(r), bucket) for r in range(layout.ranks.size)]
-        if self._fetched is None or self._fetched[0] != number:
-            self._fetched = None
-            layout.engine.barrier(_C.Operation.SAVE_STATE, layout.stream(), number)
-            self._fetched = number, layout.ranks.all_gather(self._shard(transport.state, bucket))
-        return self._fetched[1]
+            return _shard(transport.state_of(owner), bucket)
+        if self._fetched_bucket != number:
+            require_intact(layout)
+            self._fetched_bucket, self._fetched = number, {}
+        if owner not in self._fetched:
+            if layout.server:
+                self._fetched[owner] = layout.server.fetch(owner, _SHARDS, number)
+            else:
+                layout.engine.barrier(_C.Operation.SAVE_STATE, layout.stream(), number)
+                shards = layout.ranks.all_gather(_shard(transport.state, bucket))
+                self._fetched = dict(enumerate(shards))
+        return self._fetched[owner]
 
     def _planes(self, info: ParameterInfo, shard: Tensor) -> dict[str, Tensor]:
         """One owner's arrays for the parameter's bucket."""
@@ -63,9 +84,9 @@ class StateShards:
         if not arrays:
             return
         placement = self._layout.placements[info.index]
-        shards = self._fetch(placement.bucket)
         for piece in placement.pieces:
-            for key, plane in self._planes(info, shards[piece.owner]).items():
+            shard = self._fetch(placement.bucket, piece.owner)
+            for key, plane in self._planes(info, shard).items():
                 part = flat(arrays[key].data).narrow(0, piece.in_parameter, piece.count)
                 part.copy_(plane.narrow(0, piece.in_shard, piece.count))
 
@@ -75,7 +96,7 @@ class StateShards:
         assert layout.transport is not None
         if not arrays:
             return
-        planes = self._planes(info, self._shard(layout.transport.state, layout.bucket_of(info)))
+        planes = self._planes(info, _shard(layout.transport.state, layout.bucket_of(info)))
         for piece in layout.placements[info.index].pieces:
             if piece.owner != layout.ranks.rank:
                 continue

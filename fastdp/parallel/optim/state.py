@@ -216,7 +216,7 @@ class State:
     # Showing sharded state to the script
 
     def whole_copy(self, placeholder: ShardedEntry, device: torch.device | str) -> Entry:
-        """The entry as torch.optim would have it. Collective unless the transport is one-sided."""
+        """The entry as torch.optim would have it."""
         return self._refill(placeholder, {}, device)
 
     def _refill(self, placeholder: ShardedEntry, entry: Entry, device: Any = None) -> Entry:
@@ -252,7 +252,7 @@ class State:
         return self._optimizer.state[info.parameter]  # type: ignore[no-any-return]
 
     def export_all(self) -> None:
-        """Makes every entry plain, on the CPU. Collective unless the transport is one-sided."""
+        """Makes every entry plain, on the CPU."""
         sharded = [e for e in self._optimizer.state.values() if isinstance(e, ShardedEntry)]
         sharded.sort(key=lambda e: (self._layout.placements[e.info.index].bucket, e.info.index))
         for placeholder in sharded:
@@ -286,7 +286,7 @@ class State:
         self._followers = dict(sorted(self._followers.items()))
 
     def release(self) -> None:
-        """Makes every entry plain for good. Collective unless the transport is one-sided."""
+        """Makes every entry plain for good."""
         self.export_all()
         # They refer back to us, which would keep the shards' memory until a garbage collection.
         self._placeholders.clear()

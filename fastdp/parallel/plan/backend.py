@@ -10,6 +10,7 @@ from fastdp.errors import FastdpError, InputError, UnavailableError
 from fastdp.parallel.cluster.gloo import GlooCommunicator
 from fastdp.parallel.cluster.liveness import watch_for_lost_ranks
 from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.cluster.server import StateServer
 from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.options import Options
 
@@ -90,6 +91,7 @@ class Backend:
             "as asked" if options.transport != "auto" else f"the default on {device.type}"
         )
         self.stream = torch_compat.stream_getter(device)
+        self._can_serve = True
 
     @property
     def in_shared_memory(self) -> bool:
@@ -97,7 +99,7 @@ class Backend:
 
     @property
     def shard(self) -> bool:
-        """By default only in shared memory, where one rank can read the others' shards alone."""
+        """By default only in shared memory, where one rank can read the others' gradients."""
         wanted = self.in_shared_memory if self.options.shard is None else self.options.shard
         return bool(wanted) and self.ranks.size > 1
 
@@ -120,6 +122,20 @@ class Backend:
         if isinstance(device, _C.CpuDevice):
             return _C.shared_memory_transport(device, plan, self.ranks.native())
         return _C.cuda_peer_transport(device, plan, self.ranks.native())
+
+    def new_server(self) -> StateServer | None:
+        """Collective."""
+        try:
+            return StateServer(self.ranks, self.device) if self._can_serve else None
+        except FastdpError as error:
+            self._can_serve = False
+            if self.ranks.rank == 0:
+                log.warning(
+                    "One rank alone cannot read the sharded optimizer state. Call state_dict() or "
+                    "consolidate_state_dict() on every rank. %s",
+                    error,
+                )
+            return None
 
     def fall_back(self, error: UnavailableError) -> None:
         if not self._fallbacks:

@@ -1,5 +1,6 @@
 """One plan in force: its buckets, its transport and its engine."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import UnavailableError
+from fastdp.parallel.cluster.server import StateServer
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.broadcast import broadcast_on_device
 from fastdp.parallel.plan.parameters import ParameterInfo
@@ -49,6 +51,14 @@ class Layout:
             self.ranks.rank,
             self.pending.data_ptr(),
         )
+        self.server: StateServer | None = None
+
+    def start_server(self) -> StateServer | None:
+        """Collective the first time. None if the ranks cannot reach each other over Gloo."""
+        if self.server is None and (server := self.backend.new_server()):
+            self.server = server
+            weakref.finalize(self, server.leave).atexit = False  # the server sees to that
+        return self.server
 
     def bucket_of(self, info: ParameterInfo) -> _C.Bucket:
         return self.buckets[self.placements[info.index].bucket]

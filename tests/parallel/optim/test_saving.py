@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import AdamW
 
-import fastdp
 from tests.twins import (
     SETTINGS,
     assert_close,
@@ -133,12 +132,14 @@ def rank_0_saves_alone(job):
             time.sleep(0.02)  # the others are in the barrier, or in their next backward pass
             states.append(loaded(stored(optimizer.state_dict()))["state"])
             states.append(copy.deepcopy(optimizer).state_dict()["state"])
+        if job.rank == 2:
+            states.append(optimizer.state[next(model.parameters())]["exp_avg"].clone())
         if step % 2:
             dist.barrier()
     return {"weights": weights(model), "states": states}
 
 
-@settings(lambda setting: setting.lone_reads)
+@settings()
 def test_one_rank_may_save_alone(setting):
     compare(rank_0_saves_alone, setting, world_size=3)
 
@@ -159,25 +160,6 @@ def saves_after_the_others_left(job):
 
 def test_state_outlives_a_rank():
     run_fused(saves_after_the_others_left, SETTINGS[0])
-
-
-def saves_without_consolidating(job):
-    model, optimizer = job.start(AdamW)
-    assert optimizer.state_dict()["state"] == {}
-    job.train(model, optimizer, 1)
-    assert len(optimizer.state_dict()["state"]) == 6  # on every rank
-    job.train(model, optimizer, 1)
-    optimizer.consolidate_state_dict()
-    assert job.rank != 0 or len(optimizer.state_dict()["state"]) == 6
-    job.train(model, optimizer, 1)  # after which that consolidation must not count
-    with pytest.raises(fastdp.FastdpError, match=r"consolidate_state_dict\(\) on every rank"):
-        optimizer.state_dict() if job.rank == 0 else job.train(model, optimizer, 1)
-        job.notice_errors(model)
-
-
-@settings(lambda setting: not setting.lone_reads)
-def test_elsewhere_saving_alone_needs_consolidation(setting):
-    run_fused(saves_without_consolidating, setting)
 
 
 def through_distributed_checkpoint(job):
