@@ -108,6 +108,7 @@ def main(words: list[str]) -> int:
         shutil.copytree(ROOT / folder, COPY / folder, dirs_exist_ok=True, copy_function=shutil.copy)
     shutil.copy(ROOT / "CMakeLists.txt", COPY)
     options = ["-GNinja", "-DFASTDP_CUDA=ON", "-DFASTDP_TESTS=ON", "-DFASTDP_PYTHON=OFF"]
+    options.append("-DFASTDP_BENCHMARKS=OFF")
     configure = ["cmake", "-S", str(COPY), "-B", str(COPY / "build"), *options]
     subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
 
