@@ -26,37 +26,47 @@ class DelayedRank {
     // Parameter 1 is not sharded, so its average is written back over this rank's gradient.
     const Buffer& gradient = trainee_.gradients[1];
     write(trainee_.gradients[0], 0x3c);
-    for (const Late late : {Late::kCaller, Late::kEngine}) {
-      expect("backward", late, gradient, group_.rank == 0 ? 0x44 : 0,
-             [&] { trainee_.backward(stream); });
-    }
+    check("backward", gradient, group_.rank == 0 ? 0x44 : 0, [&] { trainee_.backward(stream); });
 
     const Buffer whole = device_->allocate(trainee_.gradients[0].bytes);
+    check("read_gradient", whole, 0x55, [&] { engine.read_gradient(0, whole.at(0), stream); });
+
     const Buffer squares = device_->allocate(group_.size * plan_->size() * sizeof(double));
+    check("sum_squares", squares, 0x55, [&] { engine.sum_squares(squares.as<double>(), stream); });
+
     const Buffer buffers = device_->allocate(64);
     const BufferLayout layout;
-    for (const Late late : {Late::kCaller, Late::kEngine}) {
-      expect("read_gradient", late, whole, 0x55,
-             [&] { engine.read_gradient(0, whole.at(0), stream); });
-      expect("sum_squares", late, squares, 0x55,
-             [&] { engine.sum_squares(squares.as<double>(), stream); });
-      expect("broadcast_buffers", late, buffers, 1 + group_.rank,
-             [&] { engine.broadcast_buffers(buffers.at(0), buffers.bytes, layout, stream); });
-      expect("step", late, trainee_.weights[1], 0x3c,
-             [&] { engine.step(trainee_.adam(), stream); });
-    }
+    check("broadcast_buffers", buffers, 1 + group_.rank,
+          [&] { engine.broadcast_buffers(buffers.at(0), buffers.bytes, layout, stream); });
+
+    check("step", trainee_.weights[1], 0x3c, [&] { engine.step(trainee_.adam(), stream); });
 
     // After a barrier the host, or another rank, may read what the caller's stream has written.
+    const auto barrier = [&] { engine.barrier(Operation::kSaveState, stream); };
+    make_steady(barrier);
     hold_up(Late::kCaller);
     write(buffers, 7);
-    engine.barrier(Operation::kSaveState, stream);
+    barrier();
     CHECK(buffers.at(0)[0] == 7, "barrier did not wait for the caller's stream");
   }
 
  private:
+  // The first calls of a kind make the host wait, which would hide a wait that a stream lacks.
+  void make_steady(const std::function<void()>& call) {
+    for (int i = 0; i < 4; ++i) call();
+    device_->finish();
+    caller_.wait();
+    meet(group_);
+  }
+
+  void check(const char* name, const Buffer& buffer, int fill, const std::function<void()>& call) {
+    make_steady(call);
+    for (const Late late : {Late::kCaller, Late::kEngine}) expect(name, late, buffer, fill, call);
+  }
+
   // The caller's stream fills `buffer`, the call changes it, and the caller's stream reads it.
-  template <class Call>
-  void expect(const char* name, Late late, const Buffer& buffer, int fill, Call call) {
+  void expect(const char* name, Late late, const Buffer& buffer, int fill,
+              const std::function<void()>& call) {
     hold_up(late);
     write(buffer, fill);
     call();
