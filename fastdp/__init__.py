@@ -1,6 +1,7 @@
 """Data-parallel training with the optimizer update fused into the allreduce."""
 
 from fastdp.data.prefetcher import Prefetcher
+from fastdp.dropin.patch import install
 from fastdp.errors import FastdpError
 from fastdp.monitor.environment import environment
 from fastdp.monitor.monitor import Monitor
@@ -23,5 +24,6 @@ __all__ = [
     "SolverConfig",
     "environment",
     "fuse",
+    "install",
     "spawn",
 ]

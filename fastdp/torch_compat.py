@@ -202,6 +202,27 @@ def nccl_version() -> tuple[int | str, ...] | None:
     return torch.cuda.nccl.version() if hasattr(torch._C, "_nccl_version") else None
 
 
+# Data loading
+
+
+def intercept_data_loaders(
+    fetch: Callable[[Callable[[], Any], Any, int], Any],
+) -> Callable[[], None]:
+    """Has every DataLoader get each batch through `fetch(load, iterator, workers)`.
+
+    Returns a function that undoes this.
+    """
+    iterator_class: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    original = iterator_class.__next__
+
+    @functools.wraps(original)
+    def intercepted(iterator: Any) -> Any:
+        return fetch(functools.partial(original, iterator), iterator, iterator._num_workers)
+
+    iterator_class.__next__ = intercepted
+    return functools.partial(setattr, iterator_class, "__next__", original)
+
+
 # Optimizers
 
 # With this attribute true, a GradScaler leaves unscaling and skipping to the optimizer's `step`.

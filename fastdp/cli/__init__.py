@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 
 from fastdp.bench import formats
-from fastdp.cli import bench, diagnose, env, report, test, train
+from fastdp.cli import bench, diagnose, env, report, run, test, train
 from fastdp.errors import FastdpError
 from fastdp.messages import warn_plainly
 
-_COMMANDS = (train, test, bench, env, diagnose, report)
+_COMMANDS = (run, train, test, bench, env, diagnose, report)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

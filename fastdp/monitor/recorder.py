@@ -45,7 +45,7 @@ class Recorder:
         send: Callable[[Record], None],
         sampler: GpuSampler | None,
     ) -> None:
-        self.step = 0
+        self.step = self.forward_passes = 0
         self.interval: int | None = None
         self.wants_norms = False
         self.current = Interval(time.perf_counter())
@@ -128,6 +128,10 @@ class Recorder:
         self.current.samples += count_samples(batch)
         return batch
 
+    def switch_outside_phases(self, part: str) -> None:
+        if not self._in_phase:
+            self.timeline.switch(part)
+
     @contextlib.contextmanager
     def phase(self, part: str) -> Iterator[None]:
         outer, was_in_phase = self.timeline.part, self._in_phase
@@ -141,6 +145,7 @@ class Recorder:
 
     def before_forward(self) -> None:
         if not self._in_phase:
+            self.forward_passes += 1
             self._begin_step()
             self.timeline.switch("forward")
 
@@ -169,16 +174,14 @@ class Recorder:
             return
         self._in_update = True
         self._begin_step()
-        if not self._in_phase:
-            self.timeline.switch("update")
+        self.switch_outside_phases("update")
 
     @torch_compat.never_compiled
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer not in (optimizers := self._optimizers()):
             return
         self._in_update = False
-        if not self._in_phase:
-            self.timeline.switch("other")
+        self.switch_outside_phases("other")
         if optimizer is not optimizers[-1]:
             return
         self.step += 1

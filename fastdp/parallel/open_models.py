@@ -57,6 +57,10 @@ def _unregister(number: int, device: _C.Device, process: int) -> None:
             log.error("the last step failed: %s", error)
 
 
+def is_open(model: OpenModel) -> bool:
+    return model in _open.values()
+
+
 def is_fused(parameters: Iterable[Tensor]) -> bool:
     """Whether an open model averages any of them."""
     taken = {id(info.parameter) for model in _open.values() for info in model.layout.averaged}

@@ -43,6 +43,9 @@ class AnonymousFile:
                         return cls(os.open(link, os.O_RDWR))
         return None
 
+    def keep_across_exec(self) -> None:
+        os.set_inheritable(self._descriptor, True)
+
     def close(self) -> None:
         os.close(self._descriptor)
 

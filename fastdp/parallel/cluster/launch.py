@@ -9,6 +9,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -26,15 +27,23 @@ from fastdp.errors import TrainingError
 from fastdp.parallel.cluster.anonymous_file import AnonymousFile
 from fastdp.parallel.cluster.devices import backends_for, choose_devices
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+GRACE_SECONDS = 2
+
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 2
 _ORPHAN_SECONDS = 5
+
+
+def rank_variables(rank: int, size: int) -> dict[str, str]:
+    """The environment variables in which torchrun tells a process its place on one machine."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    return {name: str(value) for name, value in place.items()}
 
 
 def join_local_group(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
     """Takes this rank's share of the machine, and starts the default group on loopback."""
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo")
+    for name, value in LOOPBACK.items():
+        os.environ.setdefault(name, value)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     if device.type == "cuda":
@@ -63,9 +72,7 @@ def _run_rank(
 ) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     size, device = len(devices), devices[rank]
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
-    )
+    os.environ.update(rank_variables(rank, size))
     try:
         store = dist.FileStore(file.path, size)
         join_local_group(store, rank, size, device)
@@ -112,16 +119,26 @@ def _first_failure(ranks: Sequence[tuple[BaseProcess, Connection]]) -> str | Non
         time.sleep(_POLL_SECONDS)
 
 
-def _end(processes: Sequence[BaseProcess]) -> None:
-    """First gives them a moment to end by themselves, as after Ctrl-C or a peer's failure."""
-    for stop in (BaseProcess.terminate, BaseProcess.kill):
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+def end(
+    processes: "Sequence[BaseProcess | subprocess.Popen[bytes]]", grace: float = GRACE_SECONDS
+) -> None:
+    """They get `grace` seconds to end by themselves, and as long again after SIGTERM."""
+
+    def is_running(process: "BaseProcess | subprocess.Popen[bytes]") -> bool:
+        return process.is_alive() if isinstance(process, BaseProcess) else process.poll() is None
+
+    def wait(seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while sum(map(is_running, processes)) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        for process in processes:
-            stop(process)
+
+    wait(grace)
     for process in processes:
-        process.join()
+        process.terminate()
+    wait(grace)
+    for process in processes:
+        process.kill()
+    wait(grace)
 
 
 def spawn(
@@ -158,6 +175,6 @@ def spawn(
         failure = _first_failure(ranks)
     finally:
         file.close()
-        _end([process for process, _ in ranks])
+        end([process for process, _ in ranks])
     if failure:
         raise TrainingError(failure)

@@ -1,0 +1,60 @@
+"""The options of `install`. They live in environment variables, where child processes find them."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from fastdp.errors import InputError
+from fastdp.messages import did_you_mean
+from fastdp.parallel.options import Averaging, Options, timeout_seconds
+
+_OPTIONS = "FASTDP_INSTALL"
+# The address of a file that each wrap writes to, so that `fastdp run` can tell if there was none.
+USED = "FASTDP_USED"
+# With this variable, `import caffe` gives fastdp.caffe.
+AS_CAFFE = "FASTDP_AS_CAFFE"
+
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
+_DEFAULTS: dict[str, Any] = {
+    "transport": "auto",
+    "shard": None,
+    "overlap": None,
+    "bucket_cap_mb": None,
+    "forward_sync_buffers": True,
+    "master_weights": True,
+    "averaging": None,
+}
+
+
+def variables_for(options: dict[str, Any]) -> dict[str, str]:
+    """Checks the options. Returns the variables under which any new Python process uses them."""
+    known = [*_DEFAULTS, "timeout", "run_dir"]
+    for name in options.keys() - known:
+        raise InputError(
+            f"install() has no option {name!r}.{did_you_mean(name, known)} It takes: "
+            f"{', '.join(known)}."
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    Options(**{name: given.get(name, default) for name, default in _DEFAULTS.items()})
+    if "timeout" in given:
+        given["timeout"] = timeout_seconds(given["timeout"])
+    if "averaging" in given:
+        given["averaging"] = dataclasses.asdict(given["averaging"])
+    if "run_dir" in given:
+        if not isinstance(given["run_dir"], str | os.PathLike):
+            raise InputError(f"run_dir is {given['run_dir']!r}. Pass a folder's path.")
+        given["run_dir"] = os.path.abspath(given["run_dir"])  # the script may change folder
+    path = os.pathsep.join(filter(None, [_STARTUP_FOLDER, os.getenv("PYTHONPATH")]))
+    return {_OPTIONS: json.dumps(given), "PYTHONPATH": path}
+
+
+def current() -> dict[str, Any] | None:
+    """The options in force, or None if fastdp is not installed in DDP's place."""
+    if _OPTIONS not in os.environ:
+        return None
+    options: dict[str, Any] = json.loads(os.environ[_OPTIONS])
+    if "averaging" in options:
+        options["averaging"] = Averaging(**options["averaging"])
+    return options

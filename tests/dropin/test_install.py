@@ -1,0 +1,185 @@
+"""`fastdp.install`: what it reaches, what it leaves to torch, and undoing it."""
+
+import copy
+import io
+import os
+import re
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import fastdp
+from fastdp.monitor import diagnosis
+from fastdp.monitor.run import read_runs
+from tests.dropin.frameworks import regression_data, small_net
+from tests.ranks import run
+from tests.twins import assert_close, weights
+
+
+class Forwarding(DDP):
+    """As scripts write it, to reach the model's own attributes through the wrapper."""
+
+    def __init__(self, module, scale):
+        super().__init__(module, find_unused_parameters=True)
+        self.scale = scale
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.module, name)
+
+    def forward(self, inputs):
+        return self.scale * super().forward(inputs)
+
+
+class Meddling(DDP):
+    def forward(self, inputs):
+        self.reducer._rebuild_buckets()
+        return super().forward(inputs)
+
+
+def train(model, make_input=lambda: torch.randn(4, 8)):
+    torch.manual_seed(dist.get_rank())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(make_input()).square().mean().backward()
+        optimizer.step()
+    return weights(model)
+
+
+def reaches_every_way_to_make_one(rank, world_size):
+    makers = [
+        lambda: DDP(small_net()),
+        lambda: torch.nn.parallel.DistributedDataParallel(module=small_net(), bucket_cap_mb=1),
+        lambda: DDP(small_net(), None, None, 0, False),
+        lambda: Forwarding(small_net(), 2),
+    ]
+    expected = [train(make()) for make in makers]
+    constructor, variables = DDP.__init__, dict(os.environ)
+    with fastdp.install(transport="gloo", bucket_cap_mb=2, timeout=timedelta(seconds=60)):
+        for make, reference in zip(makers, expected, strict=True):
+            assert_close(train(model := make()), reference)
+            assert isinstance(model, fastdp.DistributedDataParallel) and isinstance(model, DDP)
+            assert (model.stats()["fused_steps"], model.stats()["transport"]) == (3, "gloo")
+        torch.save(model, file := io.BytesIO())
+        file.seek(0)
+        for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+            assert isinstance(twin, Forwarding) and twin.scale == 2
+            assert_close(weights(twin), reference)
+        with fastdp.install(averaging=fastdp.Averaging(3, "keep")):
+            train(inner := DDP(small_net()))
+        assert inner.stats()["averages"] == 1
+        assert DDP(small_net()).stats()["transport"] == "gloo"
+    assert DDP.__init__ is constructor and dict(os.environ) == variables
+    assert type(DDP(small_net())) is DDP
+    train(model)  # which is still fused
+    assert model.stats()["fused_steps"] == 6
+
+
+def test_it_reaches_earlier_imports_and_subclasses_until_it_is_undone():
+    run(reaches_every_way_to_make_one, 2)
+
+
+def wraps_a_model_again(rank, world_size):
+    def twice():
+        net = small_net()
+        train(first := DDP(net))
+        return train(second := DDP(net)), first, second
+
+    expected, *_ = twice()
+    with fastdp.install(), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        actual, _, second = twice()
+    assert_close(actual, expected)
+    assert second.stats()["fused_steps"] == 3
+
+
+def test_a_model_can_be_wrapped_again_while_its_first_wrapper_lives():
+    run(wraps_a_model_again, 2)
+
+
+def falls_back(rank, world_size):
+    def sparse():
+        torch.manual_seed(0)
+        return DDP(nn.Embedding(8, 4, sparse=True))
+
+    cases = [
+        (sparse, lambda: torch.randint(8, (4,)), "Embedding gets torch's .*sparse"),
+        (lambda: Meddling(small_net()), lambda: torch.randn(4, 8), "Meddling relies on .*reducer"),
+    ]
+    for make, make_input, reason in cases:
+        expected = train(make(), make_input)
+        with fastdp.install(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert_close(train(model := make(), make_input), expected, tolerance=0)
+        assert not isinstance(model, fastdp.DistributedDataParallel)
+        assert len(caught) == (rank == 0)
+        assert all(re.search(reason, str(warning.message)) for warning in caught)
+
+
+def test_a_model_that_fastdp_cannot_take_gets_ddp_and_one_warning():
+    run(falls_back, 2)
+
+
+def records_a_loop(rank, world_size, folder):
+    def slow_loader(seconds, count):
+        def collate(samples):
+            time.sleep(seconds)
+            return torch.utils.data.default_collate(samples)
+
+        return torch.utils.data.DataLoader(regression_data(count), 4, collate_fn=collate)
+
+    with fastdp.install(run_dir=folder):
+        model = DDP(small_net())
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(2):
+            model.train()
+            for inputs, _ in slow_loader(0.05, 40):
+                optimizer.zero_grad()
+                model(inputs).square().mean().backward()
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                for inputs, _ in slow_loader(0.02, 8):
+                    model.module(inputs)
+                    time.sleep(0.02)
+
+
+def test_run_dir_times_the_loader_and_the_evaluation_of_a_plain_loop(tmp_path):
+    run(records_a_loop, 2, tmp_path)
+    (recorded,) = read_runs(tmp_path)
+    intervals = recorded.first.intervals
+    assert recorded.status == "finished" and sum(record["steps"] for record in intervals) == 20
+    # A sleep never ends early.
+    assert sum(record["split"]["data"] for record in intervals) >= 20 * 0.05
+    assert sum(record["split"]["test"] for record in intervals) >= 4 * 0.04
+    samples = sum((record["samples_per_second"] or 0) * record["seconds"] for record in intervals)
+    assert samples == pytest.approx(80)
+    assert intervals[-1]["optimizers"] == [{"class": "Adam", "fused": True}]
+    assert intervals[5]["loader"]["workers"] == 0
+    assert diagnosis.diagnose(recorded)["shares"]["input"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shards": True}, 'no option .shards.. Did you mean "shard"'),
+        ({"transport": "mpi"}, "transport is 'mpi'"),
+        ({"timeout": 0}, "timeout is 0"),
+        ({"run_dir": 3}, "run_dir is 3"),
+    ],
+)
+def test_a_bad_option_changes_nothing(options, message):
+    constructor, variables = DDP.__init__, dict(os.environ)
+    with pytest.raises(fastdp.FastdpError, match=message):
+        fastdp.install(**options)
+    assert DDP.__init__ is constructor and dict(os.environ) == variables
+    assert not hasattr(constructor, "__wrapped__")  # nor did importing fastdp patch it
