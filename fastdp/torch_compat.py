@@ -79,6 +79,8 @@ check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 # Tensor subclasses
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+torch_function_disabled = torch._C.DisableTorchFunctionSubclass
+VERSION_GETTER = Tensor._version.__get__  # type: ignore[attr-defined]
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
@@ -119,6 +121,19 @@ def frame_not_compiled(function: F) -> F:
 
 def in_compiled_autograd() -> bool:
     return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
+
+
+current_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside one
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By torch.compile(module) or module.compile()."""
+    return isinstance(module, torch._dynamo.OptimizedModule) or bool(module._compiled_call_impl)
+
+
+def make_known_to_torchscript(function: Callable[..., Any], name: str) -> None:
+    """As the aten operator of that name."""
+    torch.jit._builtins._register_builtin(function, f"aten::{name}")
 
 
 # Modules and DDP

@@ -1,5 +1,6 @@
 """Runs one training script twice on the same ranks, under DDP and under fastdp, and compares."""
 
+import gc
 from dataclasses import dataclass, field
 
 import pytest
@@ -132,6 +133,26 @@ def _both(rank, world_size, script, setting, args, options):
 def compare(script, setting, *args, world_size=2, **options):
     """`script(job, *args)` returns a dict of tensors, with "weights" the same on every rank."""
     first, *others = run(_both, world_size, script, setting, args, options, device=setting.device)
+    for other in others:
+        assert_close(other, first, tolerance=0)
+
+
+def _each(rank, world_size, scripts, setting, options, prepare):
+    prepare()
+    results = []
+    for script in scripts:
+        gc.collect()  # an earlier model on the same group would change the default overlap
+        try:
+            results.append(_both(rank, world_size, script, setting, (), options))
+        except BaseException as error:
+            raise AssertionError(f"in {getattr(script, '__name__', script)}") from error
+    return results
+
+
+def compare_all(scripts, setting, world_size=2, prepare=int, **options):
+    """Like `compare`, for many scripts in one set of ranks. Each rank calls `prepare` first."""
+    arguments = scripts, setting, options, prepare
+    first, *others = run(_each, world_size, *arguments, device=setting.device)
     for other in others:
         assert_close(other, first, tolerance=0)
 

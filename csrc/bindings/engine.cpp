@@ -33,6 +33,7 @@ void bind_step(py::module_& module) {
            }),
            "optimizer"_a = 0, "groups"_a = py::list(), "settings"_a = py::list(),
            "compares_all_weights"_a = false)
+      .def_readwrite("leaves_gathering", &Step::leaves_gathering)
       .def_readwrite("is_local", &Step::is_local);
 
   py::class_<BufferLayout>(module, "BufferLayout")
@@ -106,6 +107,8 @@ void bind_engine(py::module_& module) {
           },
           WithoutGil())
       .def("barrier", &Engine::barrier, "operation"_a, "stream"_a, "subject"_a = 0, WithoutGil())
+      .def("wait_for_weights", &Engine::wait_for_weights, WithoutGil())
+      .def_property_readonly("gathering", &Engine::gathering)
       .def("fail", &Engine::fail, WithoutGil())
       .def("check", &Engine::check, WithoutGil())
       .def_property_readonly("intact", py::cpp_function(&Engine::intact, WithoutGil()))

@@ -71,6 +71,21 @@ std::vector<int> ParameterTable::find_assigned() const {
   return found;
 }
 
+std::vector<int> ParameterTable::find_aliased_weights() const {
+  constexpr int64_t kOwnReferences = 2;  // the Python object's, and the gradient accumulator's
+  constexpr int64_t kOwnTensors = 2;     // the Parameter, and the plan's own over the same memory
+  std::vector<int> found;
+  for (const int index : averaged_) {
+    const py::object& parameter = rows_[index].parameter;
+    if (is_sharded(index) &&
+        (call(torch_.tensor_use_count, parameter).cast<int64_t>() > kOwnReferences ||
+         torch_.storage_of(parameter).tensors > kOwnTensors)) {
+      found.push_back(index);
+    }
+  }
+  return found;
+}
+
 void ParameterTable::find_absent() {
   for (const int index : averaged_) {
     Row& row = rows_[index];
@@ -246,6 +261,7 @@ void bind_parameter_table(py::module_& module) {
       .def("make_hook", &Table::make_hook)
       .def("find_irregular", &Table::find_irregular)
       .def("find_assigned", &Table::find_assigned)
+      .def("find_aliased_weights", &Table::find_aliased_weights)
       .def("find_absent", &Table::find_absent)
       .def("reset", &Table::reset)
       .def("begin_backward", &Table::begin_backward)

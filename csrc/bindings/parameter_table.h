@@ -48,6 +48,9 @@ class ParameterTable : public std::enable_shared_from_this<ParameterTable> {
   std::vector<int> find_irregular() const;
   // The sharded parameters whose `.grad` is some other tensor than their result.
   std::vector<int> find_assigned() const;
+  // The sharded parameters whose weight can be reached in some other way than through the
+  // Parameter: by another tensor over its memory, or from C++, as TorchScript does.
+  std::vector<int> find_aliased_weights() const;
   // From the start of a backward pass: notes which gradients it will not produce.
   void find_absent();
   // Outside a reduction: forgets that, and that `begin()` has declined.

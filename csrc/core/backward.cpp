@@ -21,6 +21,7 @@ void note_stream(Reduction& reduction, Stream stream) {
 void Engine::begin_backward(Overlap overlap, const std::vector<int>& carried, Step step) {
   guarded(false, [&] {
     validate(step);
+    require_whole_weights();
     Reduction reduction{};
     reduction.overlap = overlap;
     reduction.entries.resize(plan_->size());
@@ -81,6 +82,7 @@ std::vector<int> Engine::finish_backward(Stream stream, char* buffers, int64_t b
     // Each gradient goes back to the allocator of the stream that made it, so all must wait.
     for (const Stream producer : reduction.streams) device_->lead(producer);
     std::vector<int> used_elsewhere = std::move(reduction.used_elsewhere);
+    model_streams_ = std::move(reduction.streams);
     reduction_.reset();
     ++reductions_;
     return used_elsewhere;

@@ -30,6 +30,7 @@ class CollectiveTransport final : public Transport {
   uint64_t* report() override { return report_.as<uint64_t>(); }
 
   void open(uint64_t operation, int64_t words, Receiver receive) override {
+    wait();  // for weights that are still being gathered
     opening_ = operation;
     queue_report(opening_board_, words, std::move(receive));
   }
@@ -76,7 +77,7 @@ class CollectiveTransport final : public Transport {
       queued_.push_back({Collective::kAllGather, DType::kByte,
                          weights_.slice(bucket->weight_offset, bucket->bytes())});
     }
-    wait();
+    launch();
   }
 
   void launch() override {
@@ -86,9 +87,9 @@ class CollectiveTransport final : public Transport {
     start(std::move(transfers));
   }
 
-  void wait() override {
+  void wait(size_t spared = 0) override {
     launch();
-    while (!launched_.empty()) wait_for_oldest_launch();
+    while (launched_.size() > spared) wait_for_oldest_launch();
   }
 
   void abandon(const std::string& reason) noexcept override { communicator_->abort(reason); }

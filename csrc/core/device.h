@@ -30,6 +30,11 @@ struct Buffer {
 // One of the caller's CUDA streams. CPUs ignore it.
 using Stream = uintptr_t;
 
+// A point in a GPU's work. A CPU's events are null.
+struct Event {
+  virtual ~Event() = default;
+};
+
 // Every rank's report, in rank order, in device memory.
 struct Board {
   const uint64_t* words;
@@ -63,6 +68,10 @@ class Device {
   virtual void follow(Stream stream) = 0;
   // The later work of `stream` waits for ours so far.
   virtual void lead(Stream stream) = 0;
+  // The same in two parts: `stream` waits only for what we had queued at the latest `record`.
+  virtual std::shared_ptr<Event> make_event() { return nullptr; }
+  virtual void record(Event*) {}
+  virtual void lead(Stream, const Event*) {}
   // Waits for our work, then checks.
   virtual void finish() = 0;
   // Throws if earlier work is known by now to have failed.

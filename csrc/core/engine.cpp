@@ -15,6 +15,7 @@ Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
       weights_(plan_->size()),
       gathered_(plan_->buckets.size()),
       order_(plan_->buckets.size()),
+      events_(plan_->buckets.size()),
       process_(getpid()) {
   std::iota(order_.begin(), order_.end(), 0);
   position_of_ = order_;

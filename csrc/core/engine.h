@@ -53,6 +53,12 @@ class Engine {
   // host waits for the comparison, and if it lists any, nothing has been updated.
   void step(const Step& step, Stream stream, std::vector<int>* unequal = nullptr);
 
+  // After a step that leaves the weights gathering: those buckets, in the order of their arrival.
+  // All must be waited for before the next backward pass or step.
+  const std::vector<int>& gathering() const { return gathering_; }
+  // For the first `buckets` of them. A GPU's streams wait, and its host does not.
+  void wait_for_weights(size_t buckets, Stream stream);
+
   // These read the last reduction's averages. For sharded parameters they are collective unless
   // the transport is one-sided.
   void read_gradient(int parameter, char* to, Stream stream);
@@ -95,12 +101,15 @@ class Engine {
   void learn_order();
 
   // step.cpp
+  void require_whole_weights() const;
   void validate(const Step& step) const;
   void open_step(Header header, const Step& step, std::vector<int>* unequal);
   std::vector<const Bucket*> sharded_buckets(const std::vector<Update>& updates) const;
   std::vector<Extent> weights_to_compare(const Step& step) const;
   void compare_edited_gradients(const Step& step);
   void apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates);
+  void start_updates(const std::vector<Hyper>& groups, const std::vector<Update>& updates);
+  void apply_and_leave_gathering(const Step& step, Stream stream);
 
   void sum_squares_of(int owner, double* row);
 
@@ -116,6 +125,10 @@ class Engine {
   // share a bucket never changes, so neither does the order of any sum.
   std::vector<int> order_, position_of_;
   std::optional<Reduction> reduction_;
+  std::vector<int> gathering_;
+  std::vector<std::shared_ptr<Event>> events_;  // by bucket: the end of its latest gather
+  std::vector<Stream> model_streams_;
+  Stream step_stream_ = 0;
   int64_t reductions_ = 0, steps_ = 0, gathers_ = 0;
   std::atomic<bool> busy_{false}, updating_{false};
   std::exception_ptr failure_;

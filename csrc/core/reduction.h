@@ -20,6 +20,7 @@ struct Step {
   std::vector<Update> updates;
   std::vector<Setting> settings = {};  // of an optimizer that has no kernel, to compare
   bool compares_all_weights = false;   // and not just the part whose turn it is
+  bool leaves_gathering = false;       // see Engine::wait_for_weights
   bool is_local = false;               // some ranks take no part, so nothing is compared or sharded
 };
 

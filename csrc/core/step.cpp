@@ -14,6 +14,7 @@ constexpr int64_t kLeastComparedBytes = 4096;
 void Engine::step(const Step& step, Stream stream, std::vector<int>* unequal) {
   guarded(false, [&] {
     validate(step);
+    require_whole_weights();
     device_->follow(stream);
     if (transport_ && !step.is_local) {
       open_step({Operation::kStep, step.optimizer}, step, unequal);
@@ -22,9 +23,14 @@ void Engine::step(const Step& step, Stream stream, std::vector<int>* unequal) {
       compare_edited_gradients(step);
       ++steps_;
     }
+    if (step.leaves_gathering && transport_) return apply_and_leave_gathering(step, stream);
     apply(step.groups, step.updates);
     device_->lead(stream);
   });
+}
+
+void Engine::require_whole_weights() const {
+  if (!gathering_.empty()) throw InputError("the last step's weights have not been waited for");
 }
 
 void Engine::validate(const Step& step) const {
@@ -112,6 +118,12 @@ void Engine::compare_edited_gradients(const Step& step) {
 }
 
 void Engine::apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates) {
+  start_updates(groups, updates);
+  if (transport_) transport_->wait();
+  updating_ = false;
+}
+
+void Engine::start_updates(const std::vector<Hyper>& groups, const std::vector<Update>& updates) {
   const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kUpdate);
   updating_ = true;
   std::vector<UpdateBatch> batches;
@@ -124,7 +136,51 @@ void Engine::apply(const std::vector<Hyper>& groups, const std::vector<Update>& 
   } else {
     for (const UpdateBatch& batch : batches) device_->update(batch);
   }
+}
+
+void Engine::apply_and_leave_gathering(const Step& step, Stream stream) {
+  std::vector<Update> replicated;
+  std::vector<std::vector<Update>> by_bucket(order_.size());
+  bool reads_callers_memory = false;
+  for (const Update& update : step.updates) {
+    const bool sharded = plan_->parameters[update.parameter].role == Role::kSharded;
+    (sharded ? by_bucket[plan_->placements[update.parameter].bucket] : replicated)
+        .push_back(update);
+    reads_callers_memory |= sharded && update.gradient;
+  }
+  apply(step.groups, replicated);
+  device_->lead(stream);
+  step_stream_ = stream;
+  // The forward pass needs first what the backward pass reached last.
+  for (auto bucket = order_.rbegin(); bucket != order_.rend(); ++bucket) {
+    if (by_bucket[*bucket].empty()) continue;
+    start_updates(step.groups, by_bucket[*bucket]);
+    if (device_->asynchronous()) transport_->wait();  // which only puts it on the side stream
+    if (!events_[*bucket]) events_[*bucket] = device_->make_event();
+    device_->record(events_[*bucket].get());
+    gathering_.push_back(*bucket);
+  }
   updating_ = false;
+  // The caller may free a whole gradient as soon as we return.
+  if (reads_callers_memory) device_->lead(stream);
+}
+
+void Engine::wait_for_weights(size_t buckets, Stream stream) {
+  guarded(reduction_.has_value(), [&] {
+    if (buckets == 0 || gathering_.empty()) return;
+    const size_t last = std::min(buckets, gathering_.size()) - 1;
+    updating_ = true;
+    transport_->wait(gathering_.size() - 1 - last);
+    updating_ = false;
+    // The script has ordered its streams against the step, and knows nothing of this later work.
+    // So it is not enough that the current one waits. The model's are those that made gradients.
+    std::vector<Stream> streams = model_streams_;
+    streams.insert(streams.end(), {stream, step_stream_});
+    std::sort(streams.begin(), streams.end());
+    streams.erase(std::unique(streams.begin(), streams.end()), streams.end());
+    for (const Stream user : streams) device_->lead(user, events_[gathering_[last]].get());
+    gathering_.erase(gathering_.begin(), gathering_.begin() + last + 1);
+  });
 }
 
 }  // namespace fastdp

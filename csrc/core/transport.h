@@ -68,8 +68,8 @@ class Transport {
 
   // Starts what is queued.
   virtual void launch() {}
-  // Also waits for all that has started.
-  virtual void wait() {}
+  // Also waits for all that has started, except for the latest `spared` launches.
+  virtual void wait([[maybe_unused]] size_t spared = 0) {}
 
   virtual Outbox outbox(const Bucket& bucket, int owner) = 0;
   // Collective: the bucket is packed and may leave.
@@ -81,7 +81,8 @@ class Transport {
   // The average over ranks, from the start of `owner`'s shard. Good until the next reduction.
   virtual Sources gradient(const Bucket& bucket, int owner) = 0;
 
-  // Collective: runs the batches and brings the sharded `buckets` to every replica.
+  // Collective: runs the batches, and starts one launch that brings the sharded `buckets` to every
+  // replica.
   virtual void update(const std::vector<UpdateBatch>& batches,
                       const std::vector<const Bucket*>& buckets) = 0;
   // True if update throws ReplicasDiffer rather than overwrite a replica that is unlike ours.

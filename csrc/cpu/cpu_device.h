@@ -17,6 +17,7 @@ class CpuDevice final : public Device {
   bool asynchronous() const override { return false; }
   Buffer allocate(int64_t bytes) override;
   void follow(Stream) override {}
+  using Device::lead;
   void lead(Stream) override {}
   void finish() override {}
   void check() override {}

@@ -28,6 +28,18 @@ cudaStream_t uncaptured(Stream handle) {
       "fuse(), and call backward() and optimizer.step() outside the capture.");
 }
 
+struct CudaEvent final : Event {
+  explicit CudaEvent(int gpu) : gpu(gpu) {
+    require(cudaEventCreateWithFlags(&handle, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  }
+  ~CudaEvent() override {
+    in_background(gpu, Seconds{0}, [event = handle] { return cudaEventDestroy(event), true; });
+  }
+
+  int gpu;
+  cudaEvent_t handle = nullptr;
+};
+
 }  // namespace
 
 CudaDevice::CudaDevice(int gpu, const Group& group) : group_(group) {
@@ -69,6 +81,23 @@ void CudaDevice::lead(Stream stream) {
   const OnGpu on(gpu());
   const std::lock_guard lock(ordering_);
   stream_->order(queue_.stream, uncaptured(stream));
+}
+
+std::shared_ptr<Event> CudaDevice::make_event() {
+  const OnGpu on(gpu());
+  return std::make_shared<CudaEvent>(gpu());
+}
+
+void CudaDevice::record(Event* event) {
+  const OnGpu on(gpu());
+  require(cudaEventRecord(static_cast<CudaEvent*>(event)->handle, queue_.stream),
+          "cudaEventRecord");
+}
+
+void CudaDevice::lead(Stream stream, const Event* event) {
+  const OnGpu on(gpu());
+  require(cudaStreamWaitEvent(uncaptured(stream), static_cast<const CudaEvent*>(event)->handle, 0),
+          "cudaStreamWaitEvent");
 }
 
 // Polls, because cudaStreamSynchronize has no deadline and ignores Ctrl-C.

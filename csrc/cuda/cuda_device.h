@@ -21,6 +21,9 @@ class CudaDevice final : public Device {
   Buffer allocate(int64_t bytes) override { return allocate(bytes, nullptr); }
   void follow(Stream stream) override;
   void lead(Stream stream) override;
+  std::shared_ptr<Event> make_event() override;
+  void record(Event* event) override;
+  void lead(Stream stream, const Event* event) override;
   void finish() override;
   void check() override { watchdog_->check(); }
   bool intact() override;

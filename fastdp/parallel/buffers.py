@@ -29,7 +29,7 @@ class BufferSync:
         self._device = device
         self._rank = rank
         self.is_due = True
-        self.is_enabled = True  # scripts may switch DDP's attribute off for a while
+        self.is_enabled = True  # off inside join(), or if the script says so
         # This rank's and rank 0's packed values at the end of the latest backward pass.
         self._snapshot: tuple[list[Tensor], Tensor, Tensor] | None = None
         self._forms: list[Any] = []
@@ -41,6 +41,9 @@ class BufferSync:
         self._watch = Contents(list(map(torch_compat.own_buffers, self._module.modules())))
         found = shared_buffers(self._module).items()
         self._buffers = {name: buffer for name, buffer in found if buffer.layout == torch.strided}
+
+    def has_any(self) -> bool:
+        return bool(self._current())
 
     def _current(self) -> list[Tensor]:
         if self._watch.changed():  # modules often assign new tensors to their buffers
@@ -63,7 +66,7 @@ class BufferSync:
     def before_training(self, layout: Layout, synchronised: bool) -> None:
         """Collective."""
         is_due, self.is_due = self.is_due, synchronised
-        if not (is_due and self.is_enabled):
+        if not is_due:
             return
         self._snapshot, buffers, described = None, self._current(), self._layout
         if list(map(_form_of, buffers)) != self._forms or list(self._buffers) != self._names:

@@ -20,13 +20,13 @@ from fastdp.parallel.gradients.sharded_grad import ShardedGrad
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.optim.step import EarlyUpdate, broken_promise, run_step
 from fastdp.parallel.options import Options
+from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.heap import keep_freed_memory
 from fastdp.parallel.plan.layout import Layout
 from fastdp.parallel.plan.parameters import shared_buffers, shared_parameters
 from fastdp.parallel.plan.replicas import ReplicaCheck
 from fastdp.parallel.planner import Planner
 
-_OVERLAPS = {"none": _C.Overlap.NONE, "reduce": _C.Overlap.REDUCE, "update": _C.Overlap.UPDATE}
 # Enough that accumulation before the first step seldom looks like a script without an optimizer.
 _PASSES_BEFORE_NO_OPTIMIZER = 64
 
@@ -61,6 +61,7 @@ class Coordinator:
         self._hooks = BackwardHooks(self)
         self._replicas = ReplicaCheck(device)
         self._early: EarlyUpdate | None = None
+        self._side_layout: Layout | None = None
 
         hookable = list(filter(torch_compat.has_step_hooks, optimizers))
         self.planner = planner = Planner(module, hookable, device, options, ranks, self._hooks)
@@ -100,11 +101,14 @@ class Coordinator:
 
     @property
     def overlap(self) -> str:
-        if self.options.overlap:
-            return self.options.overlap
+        return self.options.overlap or ("reduce" if self.sends_during_backward else "none")
+
+    @property
+    def sends_during_backward(self) -> bool:
+        if self.options.overlap not in (None, "forward"):
+            return self.options.overlap != "none"
         # Two streams of collectives in one backward pass could interleave differently by rank.
-        has_rival = self.planner.has_sync_batch_norm or open_models.shares_its_group(self)
-        return "none" if has_rival else "reduce"
+        return not (self.planner.has_sync_batch_norm or open_models.shares_its_group(self))
 
     def consider(self, optimizer: Optimizer) -> None:
         """Adopts an optimizer that is about to step, if it is this model's."""
@@ -136,22 +140,32 @@ class Coordinator:
         self.backend.follow_torch_threads()
         self.planner.refresh(optimizers)
 
-    def before_forward(self, synchronise: bool) -> None:
+    def before_forward(self, synchronise: bool, is_compiled: bool) -> None:
         """Communicates only for a pass that trains, so that one rank may evaluate alone."""
         if torch_compat.in_backward():  # the whole model is under activation checkpointing
             return
         self.backend.native_device.check()  # a GPU may have failed since the last call
+        if self.planner.pending and (is_compiled or self.planner.has_compiled_part):
+            self.planner.notices.compiled_forward_waits()
+            self.planner.wait_for_weights()
         with_gradients = torch.is_grad_enabled()
         if with_gradients:
             if self.observer:
                 self.observer.before_forward()
             self._refresh(self.optimizers if self.options.overlap == "update" else ())
-        if self.is_uneven:
-            return
-        if self.buffers and with_gradients and self.module.training:
-            self.buffers.before_training(self.layout, synchronise)
+        if self.buffers and self.buffers.is_enabled and with_gradients and self.module.training:
+            self.buffers.before_training(self._buffer_layout(), synchronise)
         else:
             self.align_buffers()
+
+    def _buffer_layout(self) -> Layout:
+        """Buffers are needed at once, so they must not queue behind weights that are pending."""
+        if self.planner.pending is None or not (self.buffers and self.buffers.has_any()):
+            return self.layout
+        if self._side_layout is None:
+            backend = Backend(self.ranks, self.backend.device, self.options, "buffers")
+            self._side_layout = Layout([], backend, may_shard=False)
+        return self._side_layout
 
     def align_buffers(self) -> None:
         """Local: takes rank 0's buffers as of the last backward pass."""
@@ -168,9 +182,10 @@ class Coordinator:
         self._hooks.after_forward(output, synchronise, self.planner.weights.any_trainable())
 
     def begin_reduction(self) -> None:
+        self.planner.wait_for_weights()
         if self.options.overlap != "update" or self.is_uneven:
-            overlap = "reduce" if self.overlap == "update" else self.overlap
-            self.reducer.begin(_OVERLAPS[overlap], _C.Step())
+            overlap = _C.Overlap.REDUCE if self.sends_during_backward else _C.Overlap.NONE
+            self.reducer.begin(overlap, _C.Step())
             return
         if self._early:
             self._early.require_stepped(
@@ -184,10 +199,7 @@ class Coordinator:
         self.reducer.begin(_C.Overlap.UPDATE, self._early.step)
 
     def finish_reduction(self) -> None:
-        shares_buffers = self.buffers is not None and not self.is_uneven
-        self.reducer.finish(
-            self.buffers.take_snapshot() if self.buffers and shares_buffers else None
-        )
+        self.reducer.finish(self.buffers.take_snapshot() if self.buffers else None)
         self._hooks.reduction_ended()
         if self._early and self._early.reduction_ended():
             self.planner.weights.after_update()
@@ -200,6 +212,7 @@ class Coordinator:
 
     def average_now(self) -> None:
         """A reduction outside backward, of whatever is in `.grad`."""
+        self.planner.wait_for_weights()
         self.reducer.begin(_C.Overlap.NONE, _C.Step())
         self.finish_reduction()
 
@@ -209,6 +222,7 @@ class Coordinator:
                 "optimizer.step() was called during backward(). Call it afterwards; "
                 'overlap="update" is the way to update during backward.'
             )
+        self.planner.wait_for_weights()
         self._refresh(self.optimizers)
         was_early = self._early is not None and self._early.confirm(adopted)
         if self._hooks.unreduced and self.backend.ranks.size > 1 and self._has_gradients():
@@ -218,7 +232,8 @@ class Coordinator:
         elif self.reducer.has_assigned_gradients():
             self.average_now()
         replicas = None if self.is_uneven else self._replicas
-        run_step(adopted, self.reducer, self.planner.weights, replicas, was_early)
+        planner = self.planner
+        run_step(adopted, self.reducer, planner.weights, replicas, was_early, planner.pending)
         self.steps += 1
         self.fused_steps += adopted.rule is not None
 

@@ -15,6 +15,7 @@ from torch.distributed.algorithms.join import JoinHook
 
 from fastdp.errors import InputError
 from fastdp.parallel.coordinator import Coordinator
+from fastdp.parallel.gradients.shards import read_average
 from fastdp.parallel.optim.optimizer import parameters_of
 from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.parallel.plan.parameters import shared_buffers, shared_parameters
@@ -29,8 +30,9 @@ class UnevenInputs(JoinHook):
             )
         self._coordinator = coordinator
         self._ranks = coordinator.ranks
+        if coordinator.buffers:
+            coordinator.buffers.forget_snapshot()
         self._divides_by_all = divide_by_initial_world_size
-        self._buffers_are_due = True
         self.has_ended = False
 
     def before_forward(self, synchronises: bool) -> None:
@@ -54,26 +56,31 @@ class UnevenInputs(JoinHook):
         flags = torch.stack(self._ranks.all_gather(torch.tensor([is_active, synchronises]).int()))
         active = flags[:, 0].nonzero().flatten().tolist()
         reduces = bool(flags[:, 1].any())
-        if len(active) == self._ranks.size:
-            return reduces
-        if not coordinator.is_uneven:
-            if coordinator.layout.sharded:
-                coordinator.planner.notices.unsharded_in_join()
-            coordinator.planner.allow_sharding(False)
-            coordinator.is_uneven = True
-            self._buffers_are_due = coordinator.buffers is not None and coordinator.buffers.is_due
+        if len(active) < self._ranks.size and not coordinator.is_uneven:
+            self._stop_sharding()
         coordinator.gradient_scale = 1 if self._divides_by_all else self._ranks.size / len(active)
-        if coordinator.buffers and self._buffers_are_due:
-            self._broadcast(shared_buffers(coordinator.module).values(), active[-1])
-        self._buffers_are_due = reduces
+        if buffers := coordinator.buffers:
+            buffers.is_enabled = False  # since rank 0 may be one that has run out
+            if buffers.is_due:
+                self._broadcast(shared_buffers(coordinator.module).values(), active[-1])
+            buffers.is_due = reduces
         return reduces
+
+    def _stop_sharding(self) -> None:
+        coordinator, layout = self._coordinator, self._coordinator.layout
+        if layout.sharded:
+            coordinator.planner.notices.unsharded_in_join()
+            # Only some ranks may have cleared their gradients, and all must help to gather them.
+            for bucket in layout.buckets:
+                read_average(layout, layout.parameters[bucket.parameters[0]])
+        coordinator.planner.allow_sharding(False)
+        coordinator.is_uneven = True
 
     def post_hook(self, is_last_joiner: bool) -> None:
         coordinator, self.has_ended = self._coordinator, True
         flags = self._ranks.all_gather(torch.tensor([int(is_last_joiner)]))
         source = max(rank for rank, flag in enumerate(flags) if flag)
         if coordinator.buffers:
-            coordinator.buffers.forget_snapshot()
             self._broadcast(shared_buffers(coordinator.module).values(), source)
         if not coordinator.is_uneven:
             return

@@ -21,8 +21,8 @@ class Notices:
         self._given.add(message)
         return is_new
 
-    def _log(self, message: str) -> None:
-        if self._rank == 0 and self._is_new(message):
+    def _log(self, message: str, key: str = "") -> None:
+        if self._rank == 0 and self._is_new(key or message):
             log.warning("%s", message)
 
     def no_kernel(self, optimizer: Optimizer) -> None:
@@ -49,6 +49,17 @@ class Notices:
             f"no torch.optim.Optimizer has stepped on this model in {reductions} backward passes. "
             f"Its gradients are averaged as under DDP, with {_LOST}."
         )
+
+    def step_waits_for(self, name: str) -> None:
+        self._log(
+            f"despite overlap='forward', step() waits for the weights up to '{name}', whose first "
+            "use cannot be caught: the script keeps another tensor over it, such as an entry of a "
+            "state_dict(), or TorchScript refers to it.",
+            key="step waits",
+        )
+
+    def compiled_forward_waits(self) -> None:
+        self._log('despite overlap="forward", a compiled model waits for all its weights at once.')
 
     def unsharded_in_join(self) -> None:
         self._log(

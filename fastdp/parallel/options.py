@@ -12,7 +12,7 @@ DEFAULT_TIMEOUT = 30 * 60.0
 _CHOICES: dict[str, tuple[object, ...]] = {
     "transport": ("auto", "peer", "nccl", "gloo"),
     "shard": (None, True, False),
-    "overlap": (None, "reduce", "none", "update"),
+    "overlap": (None, "reduce", "none", "update", "forward"),
     "forward_sync_buffers": (True, False),
     "master_weights": (True, False),
 }
@@ -75,6 +75,13 @@ class Options:
             raise InputError(
                 f"averaging is {self.averaging!r}. Pass fastdp.Averaging(every=K), or None."
             )
+        if self.overlap == "forward" and self.shard is False:
+            raise InputError(
+                'overlap="forward" hides the gathering of sharded weights, so it cannot go with '
+                "shard=False. Leave shard out."
+            )
+        if self.averaging and self.overlap == "forward":
+            raise InputError('with averaging no weights are gathered. Leave overlap="forward" out.')
         if self.averaging and self.shard:
             raise InputError(
                 "with averaging, every rank updates all of its own weights, so nothing can be "

@@ -19,6 +19,7 @@ from fastdp.parallel.optim.optimizer import (
     convert_state_for_torch,
     parameters_of,
 )
+from fastdp.parallel.optim.pending import PendingWeights
 from fastdp.parallel.optim.shards import offer_shards
 from fastdp.parallel.options import Options
 from fastdp.parallel.plan.backend import Backend
@@ -37,6 +38,7 @@ class Planner:
     layout: Layout
     weights: Weights
     reducer: Reducer
+    pending: PendingWeights | None
 
     def __init__(
         self,
@@ -90,6 +92,14 @@ class Planner:
             offer_shards(self.layout)
             self.weights = Weights(self.layout)
             self.reducer = Reducer(self.layout, self._hooks.on_first_gradient)
+        # In a CPU's shared memory the update itself writes every replica, so no gather is left.
+        defers = self.options.overlap == "forward" and not self.backend.in_shared_memory
+        self.pending = None
+        if defers and self.layout.sharded:
+            self.pending = PendingWeights(
+                self.layout, self.reducer.table, self.weights, self.notices.step_waits_for
+            )
+            self.reducer.shards.before_scaling = self.pending.wait_for_all
         self._note_structure()
         self._attach_hooks()
         for adopted in self.optimizers:
@@ -98,8 +108,9 @@ class Planner:
     def _note_structure(self) -> None:
         self._structure = watch_structure(self.module)
         self._in_model = {id(p) for p in self.module.parameters()}
-        modules = self.module.modules()
+        modules = list(self.module.modules())
         self.has_sync_batch_norm = any(isinstance(m, nn.SyncBatchNorm) for m in modules)
+        self.has_compiled_part = any(map(torch_compat.is_compiled, modules))
         self.on_new_structure()
 
     def _attach_hooks(self) -> None:
@@ -119,15 +130,17 @@ class Planner:
 
     def refresh(self, optimizers: Sequence[AdoptedOptimizer]) -> None:
         """Catches up with changes to the model and to `optimizers`."""
-        moved = self.weights.moved()
+        with torch_compat.torch_function_disabled():  # these are no uses of a pending weight
+            moved, unfrozen = self.weights.moved(), self.weights.any_unfrozen()
         if (
             not self._has_same_parameters()
-            or self.weights.any_unfrozen()
+            or unfrozen
             or not all(info.fits(info.parameter) for info in moved)
             or not all(adopted.is_planned() for adopted in optimizers)
         ):
             self._replan(self.optimizers)
         elif moved:
+            self.wait_for_weights()
             self.weights.follow(moved)
             self._attach_hooks()  # a change of dtype or device, even undone, drops them
 
@@ -149,6 +162,10 @@ class Planner:
                     )
         return False
 
+    def wait_for_weights(self) -> None:
+        if self.pending:
+            self.pending.wait_for_all()
+
     def allow_sharding(self, allowed: bool) -> None:
         self._may_shard = allowed
         if bool(self.layout.sharded) != allowed and self.backend.shard:
@@ -156,6 +173,7 @@ class Planner:
 
     def _replan(self, optimizers: list[AdoptedOptimizer]) -> None:
         """Changes nothing if the ranks refuse the new plan."""
+        self.wait_for_weights()
         old = self.layout
         old.engine.barrier(_C.Operation.NEW_PLAN, old.stream())
         parameters = self._validated(optimizers)
@@ -179,6 +197,7 @@ class Planner:
 
     def release(self) -> None:
         """Takes state and gradients out of the transport's memory."""
+        self.wait_for_weights()
         for adopted in self.optimizers:
             adopted.release_state()
         if self.layout.server:
@@ -219,6 +238,8 @@ class Planner:
 
     def close(self) -> None:
         self._hooks.detach()
+        if self.pending:
+            self.pending.give_up()
         self.weights.release()
         for adopted in self.optimizers:
             adopted.uninstall()

@@ -21,6 +21,7 @@ from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.join import UnevenInputs
 from fastdp.parallel.open_models import is_fused
 from fastdp.parallel.options import Averaging, Options, timeout_seconds
+from fastdp.parallel.plan.broadcast import BATCH_BYTES
 from fastdp.parallel.plan.parameters import shared_buffers
 from fastdp.tensors import tensors_in
 
@@ -37,7 +38,8 @@ class DistributedDataParallel(TorchDDP):
     _coordinator: Coordinator | None = None
     _uneven_inputs: UnevenInputs | None = None
     logger = mixed_precision = None
-    use_side_stream_for_tensor_copies = False
+    use_side_stream_for_tensor_copies = is_multi_device_module = False
+    broadcast_bucket_size = BATCH_BYTES
 
     def __init__(
         self,
@@ -112,13 +114,17 @@ class DistributedDataParallel(TorchDDP):
         self.gradient_as_bucket_view, self.static_graph = gradient_as_bucket_view, static_graph
         self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
         self.batched_grad_copy = batched_grad_copy
+        self.bucket_bytes_cap_default = options.bucket_cap_mb is None
+        self.bucket_bytes_cap_list = []
         # torch.compile reads this, and refuses less than 1 MiB.
         self.bucket_bytes_cap = max(coordinator.backend.bucket_cap_bytes, 1 << 20)
 
     # As with DDP, torch.compile skips this frame and compiles the module inside it.
     @torch_compat.frame_not_compiled
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs, kwargs, outer = self._before_forward(inputs, kwargs)
+        inputs, kwargs, outer = self._before_forward(
+            inputs, kwargs, torch_compat.current_compiler()
+        )
         try:
             output = self.module(*inputs, **kwargs)
         finally:
@@ -127,21 +133,21 @@ class DistributedDataParallel(TorchDDP):
         return output
 
     @torch_compat.never_compiled
-    def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    def _before_forward(self, inputs: Any, kwargs: Any, compiler: Any) -> tuple[Any, Any, Any]:
         if self.device_ids and (inputs or kwargs):
             inputs, kwargs = torch_compat.move_inputs(inputs, kwargs, self.device)
         outer, coordinator = torch_compat.active_ddp(), self._coordinator
         if coordinator is None:
             return inputs, kwargs, outer
+        if coordinator.buffers:
+            coordinator.buffers.is_enabled = self.broadcast_buffers and self.forward_sync_buffers
         if self._is_in_join() and self._uneven_inputs:
             Join.notify_join_context(self)
             synchronises = torch.is_grad_enabled() and self.require_backward_grad_sync
             self._uneven_inputs.before_forward(synchronises)
-        if coordinator.buffers:
-            coordinator.buffers.is_enabled = self.broadcast_buffers and self.forward_sync_buffers
-        coordinator.before_forward(self.require_backward_grad_sync)
+        coordinator.before_forward(self.require_backward_grad_sync, bool(compiler))
         # This has torch.compile split its graph by bucket, so that some can leave early.
-        if coordinator.backend.transport in ("nccl", "gloo") and coordinator.overlap != "none":
+        if coordinator.backend.transport in ("nccl", "gloo") and coordinator.sends_during_backward:
             torch_compat.set_active_ddp(self)
         return inputs, kwargs, outer
 
@@ -277,6 +283,7 @@ def _refuse_to_train_a_copy(_: Tensor) -> NoReturn:
     )
 
 
+@torch_compat.never_compiled  # it sees modules that are only half built
 def _refuse_ddp_on_top(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     stacked = isinstance(parent, TorchDDP) and not isinstance(parent, DistributedDataParallel)
     if stacked and child is not None and is_fused(child.parameters()):
@@ -308,6 +315,7 @@ def fuse(
         shard: Whether each rank keeps the state for, and updates, only its share of the elements.
             By default, only on CPUs of one machine.
         overlap: What runs during backward: "reduce", "none", or "update" (the whole step).
+            "forward" is like "reduce", and gathers the new weights under the next forward pass.
         master_weights: Whether bf16 and fp16 parameters are updated through an fp32 copy.
         timeout: The longest wait for another rank, in seconds. By default 30 minutes.
         averaging: Average the weights every few steps, and not the gradients at each.

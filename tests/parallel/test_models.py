@@ -256,25 +256,25 @@ def compiled(job):
     return {"weights": results}
 
 
+IDIOMS = [
+    unused_parameters,
+    unused_while_accumulating,
+    checkpointing,
+    two_forwards,
+    gan,
+    batch_norm,
+    rank_0_evaluates,
+    moving_average,
+    weights_loaded_and_edited,
+    swapped_data,
+    aliases_follow_the_weights,
+    buffers_that_the_script_changes,
+    compiled,
+]
+
+
 @settings()
-@pytest.mark.parametrize(
-    "script",
-    [
-        unused_parameters,
-        unused_while_accumulating,
-        checkpointing,
-        two_forwards,
-        gan,
-        batch_norm,
-        rank_0_evaluates,
-        moving_average,
-        weights_loaded_and_edited,
-        swapped_data,
-        aliases_follow_the_weights,
-        buffers_that_the_script_changes,
-        compiled,
-    ],
-)
+@pytest.mark.parametrize("script", IDIOMS)
 def test_as_under_ddp(setting, script):
     if script is swapped_data and setting.shard and not CAN_MOVE_STORAGE:
         with pytest.raises(AssertionError, match="Keep a clone"):

@@ -6,7 +6,7 @@ Reading never changes the shares, so on a one-sided transport one rank may do it
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import torch
@@ -51,6 +51,8 @@ class GradientShards:
         self.touched: set[int] = set()
         # The ids of the values that stand for the current shares.
         self.current: set[int] = set()
+        # An update that is still queued on a GPU has yet to read the pending factors.
+        self.before_scaling: Callable[[], object] = int
         self._scaled = False
         self._squares: Tensor | None = None
         self._selections: dict[tuple[int, ...], Tensor] = {}
@@ -94,6 +96,7 @@ class GradientShards:
         # A copy that was only read must stay just what a rank that reads later would get.
         read = {value for value in touched if value.whole is not None and value.is_current()}
         self._scaled = True
+        self.before_scaling()
         self.layout.pending[self._select(values)] *= factor
         for value in touched:
             if value.addend is not None:

@@ -9,6 +9,7 @@ from fastdp import _C
 from fastdp.errors import TrainingError
 from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
+from fastdp.parallel.optim.pending import PendingWeights
 from fastdp.parallel.plan.replicas import ReplicaCheck
 from fastdp.parallel.plan.weights import Weights
 
@@ -19,15 +20,17 @@ def run_step(
     weights: Weights,
     replicas: ReplicaCheck | None,
     skips_consumed: bool,
+    pending: PendingWeights | None,
 ) -> None:
     """For an optimizer without a kernel, this only checks that the ranks agree.
 
     Without `replicas` nothing is checked or sent, so the other ranks need not take this step.
+    With `pending`, it returns while the new weights are still being gathered.
     """
     layout = reducer.layout
     compares_all = replicas is not None and replicas.compares_all
     step = _C.Step(adopted.number, adopted.hyperparameters(), adopted.settings(), compares_all)
-    step.is_local = replicas is None
+    step.is_local, step.leaves_gathering = replicas is None, pending is not None
     copies: list[Tensor] = []  # which the kernel reads
 
     def address_of_gradient(index: int) -> int:
@@ -46,16 +49,22 @@ def run_step(
         state.commit()
     weights.before_update()
     waits = replicas is not None and replicas.host_waits(adopted.number, updated)
-    while (unequal := layout.engine.step(step, layout.stream(), waits)) and replicas:
-        replicas.heal(layout, unequal)
-        weights.before_update()
-    weights.after_update()
-    if state:
-        state.after_update()
-    # So that autograd notices a step between a forward pass and its backward pass.
-    torch.autograd.graph.increment_version(updated)
-    if replicas:
-        replicas.step_done(adopted.number, updated)
+    try:
+        while (unequal := layout.engine.step(step, layout.stream(), waits)) and replicas:
+            replicas.heal(layout, unequal)
+            weights.before_update()
+        if pending:
+            pending.wait_for_unguardable()
+        weights.after_update()
+        if state:
+            state.after_update()
+        # So that autograd notices a step between a forward pass and its backward pass.
+        torch.autograd.graph.increment_version(updated)
+        if replicas:
+            replicas.step_done(adopted.number, updated)
+    finally:
+        if pending:  # even after Ctrl-C, whose handler may save the weights
+            pending.guard()
 
 
 class EarlyUpdate:

@@ -56,11 +56,11 @@ class _Link:
 _gpu_links: weakref.WeakValueDictionary[object, _Link] = weakref.WeakValueDictionary()
 
 
-def _link(ranks: Ranks, device: torch.device) -> _Link:
+def _link(ranks: Ranks, device: torch.device, purpose: str) -> _Link:
     """Engines on one group share a side stream and a communicator: two could deadlock a GPU."""
     if device.type != "cuda":
         return _Link(ranks, device)
-    key = id(ranks.group), device, ranks.timeout  # the watchdog has one deadline
+    key = id(ranks.group), device, ranks.timeout, purpose  # the watchdog has one deadline
     link = _gpu_links.get(key)
     # The garbage collector may have dropped it on some ranks only.
     if not all(ranks.all_gather_bytes(b"1" if link and link.is_healthy() else b"")):
@@ -72,7 +72,10 @@ def _link(ranks: Ranks, device: torch.device) -> _Link:
 class Backend:
     """What outlasts a change of plan: the device, and which transport is in use."""
 
-    def __init__(self, ranks: Ranks, device: torch.device, options: Options) -> None:
+    def __init__(
+        self, ranks: Ranks, device: torch.device, options: Options, purpose: str = ""
+    ) -> None:
+        """One with a `purpose` does not queue behind the others' transfers."""
         if (device.type, options.transport) not in _CANDIDATES:
             usable = [name for kind, name in _CANDIDATES if kind == device.type]
             raise InputError(
@@ -82,7 +85,7 @@ class Backend:
         self.ranks = ranks
         self.device = device
         self.options = options
-        self._link = _link(ranks, device)
+        self._link = _link(ranks, device, purpose)
         self.native_device = self._link.device
         self.transport, *self._fallbacks = (
             _CANDIDATES[device.type, options.transport] if ranks.size > 1 else ("none",)
@@ -100,7 +103,8 @@ class Backend:
     @property
     def shard(self) -> bool:
         """By default only in shared memory, where one rank can read the others' gradients."""
-        wanted = self.in_shared_memory if self.options.shard is None else self.options.shard
+        by_default = self.in_shared_memory or self.options.overlap == "forward"
+        wanted = by_default if self.options.shard is None else self.options.shard
         return bool(wanted) and self.ranks.size > 1
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdp import _C, torch_compat
 
-_BATCH_BYTES = 64 << 20
+BATCH_BYTES = 64 << 20
 _data_of = attrgetter("data")
 
 
@@ -56,7 +56,7 @@ def _batches(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     for tensor in tensors:
         if tensor.layout != torch.strided or tensor.numel() == 0:
             continue
-        if batch and size + tensor.nbytes > _BATCH_BYTES:
+        if batch and size + tensor.nbytes > BATCH_BYTES:
             yield batch
             batch, size = [], 0
         batch.append(tensor)

@@ -126,7 +126,7 @@ def require_trainable_and_alike(
     is_first_plan: bool,
 ) -> None:
     """Collective: raises on every rank if any rank's model is unfit, or unlike rank 0's."""
-    shards = bool(options.shard) and ranks.size > 1
+    shards = bool(options.shard or options.overlap == "forward") and ranks.size > 1
     problem = next(_problems(module, parameters, device, shards), "")
     for rank, found in enumerate(ranks.all_gather_bytes(problem.encode())):
         if found:

@@ -79,6 +79,10 @@ class Weights:
                 info.parameter.data = info.weight = place
         self._bind()
 
+    @property
+    def mirrored(self) -> list[ParameterInfo]:
+        return self._mirrored
+
     def after_update(self) -> None:
         for info in self._mirrored:
             info.weight.copy_(self._places[info])

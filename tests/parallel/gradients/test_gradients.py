@@ -250,27 +250,27 @@ def clipped_twice_over(job):
     return {"weights": weights(model)}
 
 
+IDIOMS = [
+    views_of_a_flat_buffer,
+    a_cached_list_of_gradients,
+    clipped_twice_over,
+    clip_by_norm,
+    clip_otherwise,
+    scaler_with_an_inf_on_one_rank,
+    autocast,
+    read_in_every_way,
+    edit_in_every_way,
+    assign_and_clear,
+    accumulate,
+    read_and_edit_while_accumulating,
+    every_zero_grad,
+    penalty_and_second_order,
+    hooks_of_the_scripts_own,
+]
+
+
 @settings()
-@pytest.mark.parametrize(
-    "script",
-    [
-        views_of_a_flat_buffer,
-        a_cached_list_of_gradients,
-        clipped_twice_over,
-        clip_by_norm,
-        clip_otherwise,
-        scaler_with_an_inf_on_one_rank,
-        autocast,
-        read_in_every_way,
-        edit_in_every_way,
-        assign_and_clear,
-        accumulate,
-        read_and_edit_while_accumulating,
-        every_zero_grad,
-        penalty_and_second_order,
-        hooks_of_the_scripts_own,
-    ],
-)
+@pytest.mark.parametrize("script", IDIOMS)
 def test_as_under_ddp(setting, script):
     compare(script, setting)
 

@@ -123,19 +123,19 @@ def not_given_to_fuse(job):
     return {"weights": weights(model)}
 
 
+IDIOMS = [
+    schedulers,
+    closures_and_hooks,
+    odd_groups,
+    existing_and_reset_state,
+    without_a_rule,
+    several_optimizers,
+    not_given_to_fuse,
+]
+
+
 @settings()
-@pytest.mark.parametrize(
-    "script",
-    [
-        schedulers,
-        closures_and_hooks,
-        odd_groups,
-        existing_and_reset_state,
-        without_a_rule,
-        several_optimizers,
-        not_given_to_fuse,
-    ],
-)
+@pytest.mark.parametrize("script", IDIOMS)
 def test_as_under_ddp(setting, script):
     compare(script, setting)
 
