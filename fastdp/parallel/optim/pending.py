@@ -9,6 +9,7 @@ alias or from C++, cannot be guarded like that, so `step()` waits for it.
 import functools
 import os
 import threading
+import types
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain, repeat
@@ -57,7 +58,7 @@ class _Guard:
 
     @classmethod
     @torch_compat.never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _NO_WAIT:
             with torch_compat.torch_function_disabled():
                 return func(*args, **(kwargs or {}))
@@ -108,8 +109,8 @@ def _among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _waiting(call: Any) -> Any:
-    if isinstance(call, classmethod):
-        return classmethod(_waiting(call.__func__))
+    if isinstance(call, classmethod | types.ClassMethodDescriptorType):
+        return classmethod(_waiting(lambda cls, *args, **kw: call.__get__(None, cls)(*args, **kw)))
 
     @functools.wraps(call)
     def wait_then_call(*args: Any, **kwargs: Any) -> Any:
