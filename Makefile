@@ -12,7 +12,7 @@ BUILD_INPUTS := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f
 NATIVE_SOURCES := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-cuda-core test-slow build-native test-native test-python lint bench clean
+.PHONY: demo test test-cuda test-cuda-core test-oldest-torch test-slow build-native test-native test-python lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -30,6 +30,13 @@ test-cuda-core: .venv/has-all
 	else \
 		echo "skipped: the CUDA simulation needs nvcc and a CUDA build of torch"; \
 	fi
+
+# The same build of the extension, under the oldest torch that is supported. A download of 3 GB.
+test-oldest-torch: .venv/has-all
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install "torch==2.9.*" numpy nvidia-ml-py protobuf safetensors tqdm \
+		accelerate transformers pytest pytest-timeout pytest-xdist
+	build/oldest/bin/python -m pytest -q -m "not slow" $(IN_PARALLEL) tests/test_torch_compat.py tests/parallel
 
 test-slow: .venv/has-all
 	$(PYTEST) -m slow

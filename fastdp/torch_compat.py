@@ -172,6 +172,8 @@ def override_ddp_internals(subclass: Any, refuse: Callable[[str], NoReturn]) -> 
         "_set_static_graph",
         "_set_ddp_runtime_logging_sample_rate",
         "_set_ddp_sink_clone",
+        "_assign_modules_buffers",
+        "_check_reducer_finalized",
     ):
         setattr(subclass, name, lambda *_, **__: None)
     for name in (
@@ -244,6 +246,11 @@ def intercept_data_loaders(
 HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
 # What SGD's and Adam's `step` call on the optimizer, besides `step` itself.
 STEP_HELPERS = ("_init_group",)
+
+
+def is_stepped_in_backward(parameter: Tensor) -> bool:
+    """By torch.distributed.optim's _apply_optimizer_in_backward."""
+    return hasattr(parameter, "_in_backward_optimizers")
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

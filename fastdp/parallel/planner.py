@@ -213,6 +213,9 @@ class Planner:
         # there on some ranks only.
         if not ours or torch_compat.in_backward() or torch_compat.steps_in_progress() > 1:
             self._declined.add(optimizer)
+        if ours and torch_compat.in_backward():
+            reason = 'it steps inside backward(). overlap="update" is the way to do that.'
+            self.notices.not_adopted(optimizer, reason)
         return optimizer not in self._declined
 
     def adopt(self, optimizer: Optimizer) -> AdoptedOptimizer | None:

@@ -98,6 +98,7 @@ def launches_in_a_step(job):
 
 
 @needs_simulation
+@pytest.mark.cuda_core
 @settings(lambda setting: setting.transport == "nccl")
 def test_one_launch_more_than_ddp(setting):
     run_fused(launches_in_a_step, setting)

@@ -1,8 +1,11 @@
 """DDP's constructor and public members."""
 
+import collections
 import copy
+import dataclasses
 import inspect
 import pickle
+import types
 
 import pytest
 import torch
@@ -68,8 +71,45 @@ def public_members(job):
     return {"weights": weights(model), "seen": seen}
 
 
+@dataclasses.dataclass
+class Outputs:
+    scores: torch.Tensor
+    constant: torch.Tensor
+
+
+class OddOutputs(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer, self.empty, self.kind = nn.Linear(8, 3), nn.Parameter(torch.ones(0)), kind
+
+    def forward(self, inputs):
+        scores = self.layer(inputs) + self.empty.sum()
+        return self.kind(scores=scores, constant=torch.ones(1))
+
+
+def odd_outputs_and_calls(job):
+    results = []
+    for kind in (Outputs, types.SimpleNamespace, collections.namedtuple("Pair", "scores constant")):
+        model, optimizer = job.start(model=OddOutputs(kind))
+        for _ in range(2):
+            model(job.randn(5, 8))  # whose outputs are dropped
+            loss = model(inputs=job.randn(5, 8)).scores.square().mean()
+            loss.backward()
+            optimizer.step()
+        results.append(weights(model))
+    return {"weights": results}
+
+
+def buffers_synchronised_by_hand(job):
+    model = wrap(job)
+    model.module[1].running_var.fill_(2 + job.rank)
+    model._sync_buffers()
+    return {"weights": model.module[1].running_var}
+
+
 def test_as_under_ddp():
-    compare_all([every_argument, public_members], SETTINGS[0])
+    scripts = [every_argument, public_members, odd_outputs_and_calls, buffers_synchronised_by_hand]
+    compare_all(scripts, SETTINGS[0])
 
 
 def nothing_public_is_missing(job):
@@ -90,3 +130,16 @@ def test_every_public_member_of_ddp_is_there():
 def test_what_cannot_work_is_refused_by_name(name):
     with pytest.raises(fastdp.FastdpError, match=name):
         fastdp.DistributedDataParallel(nn.Linear(2, 2), **{name: [1]})
+
+
+def test_private_features_are_refused_by_name():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model = fastdp.fuse(nn.Linear(2, 2))
+    for name in ("_register_buffer_comm_hook", "_register_fused_optim", "_remove_autograd_hooks"):
+        with pytest.raises(fastdp.FastdpError, match=name):
+            getattr(model, name)()
+    net = nn.Linear(2, 2)
+    _apply_optimizer_in_backward(torch.optim.SGD, net.parameters(), {"lr": 0.1})
+    with pytest.raises(fastdp.FastdpError, match="'weight' has an optimizer in backward"):
+        fastdp.fuse(net)

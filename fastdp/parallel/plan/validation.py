@@ -53,6 +53,8 @@ def _parameter_problem(info: ParameterInfo, device: torch.device) -> str | None:
         return None
     if type(p).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"is a {type(p).__name__}. Pass a model with plain parameters, without FSDP."
+    if torch_compat.is_stepped_in_backward(p):
+        return 'has an optimizer in backward. Use an ordinary one, with overlap="update".'
     if p.layout != torch.strided:
         return "is sparse. Make it dense, or freeze it."
     if p.dtype not in NATIVE_DTYPES:

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
-from tests.twins import compare, saved_state, settings, weights
+import fastdp
+from tests.twins import compare, run_fused, saved_state, settings, weights
 
 
 def schedulers(job):
@@ -154,3 +155,22 @@ def state_is_edited_in_place(job):
 @settings()
 def test_state_can_be_edited(setting):
     compare(state_is_edited_in_place, setting)
+
+
+def decays_what_got_no_gradient(job):
+    model = torch.nn.Linear(2, 1).to(job.device)
+    model.unused = torch.nn.Parameter(torch.ones(1, device=job.device))
+    net = fastdp.Net(model, lambda m, x: m(x).square().mean(), [torch.ones(2, 2)])
+    text = 'base_lr: 0.1 weight_decay: 0.5 lr_policy: "fixed" max_iter: 3'
+    options = {"transport": job.setting.transport, "shard": job.setting.shard}
+    solver = fastdp.Solver(fastdp.SolverConfig.from_text(text), net, overlap="update", **options)
+    solver.step(3)
+    solver.close()
+    return model.unused.item()
+
+
+@settings()
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_the_solver_decays_an_unused_weight_while_updating_in_backward(setting, world_size):
+    results = run_fused(decays_what_got_no_gradient, setting, world_size=world_size)
+    assert results == pytest.approx([0.95**3] * world_size)

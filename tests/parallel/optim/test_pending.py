@@ -121,6 +121,7 @@ def written_or_aliased(job):
 
 
 @deferring
+@pytest.mark.cuda_core
 def test_every_use_of_a_weight_waits(setting):
     compare_all(
         [read_in_every_way, written_or_aliased], setting, prepare=delay_gathers, overlap="forward"
