@@ -112,7 +112,7 @@ class UnevenInputs(JoinHook):
         device = self._coordinator.backend.device
 
         def onto_our_gpu(storage: Any, location: str) -> Any:
-            return storage if location == "cpu" else storage.cuda(device)
+            return storage if location == "cpu" else storage.to(device=device)
 
         entries, groups = torch.load(io.BytesIO(data), onto_our_gpu, weights_only=False)
         for parameter, entry in zip(shared, entries, strict=True):

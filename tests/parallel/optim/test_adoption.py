@@ -124,7 +124,7 @@ def state_is_kept_and_edited(job):
         job.train(model, optimizer, 1)
         seen.append(moment.clone())
         if step == 1:
-            moment.mul_(torch.arange(8, device=job.device) % 2)
+            moment.mul_(torch.arange(8, device=job.device) > 3)
             optimizer.state[second]["exp_avg_sq"].fill_(0.5)
             optimizer.state[second]["step"] = torch.tensor(7.0)
     return {"weights": weights(model), "seen": seen, "state": saved_state(optimizer)}
