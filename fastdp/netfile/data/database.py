@@ -25,7 +25,7 @@ class Database(Source):
     section = "data"
 
     def open(self) -> None:
-        path = self.path()
+        path = self._lmdb_path()
         self._name = files.shown(path)
         self._lmdb = library("lmdb")
         try:
@@ -82,16 +82,24 @@ class Database(Source):
             raise self._damaged(f"it ends before record {index}")
         return cursor.item()  # type: ignore[no-any-return]
 
+    def _lmdb_path(self) -> Path:
+        """What is there decides, not `backend`, so a converted database needs no other change."""
+        path = None
+        try:
+            path = self.path()
+            if path.is_dir() and not (path / "data.mdb").is_file():
+                raise InputError(f"{files.shown(path)} is no LMDB database: it has no data.mdb.")
+        except InputError as error:
+            if self.param.backend == "LMDB" and not (path and (path / "CURRENT").exists()):
+                raise
+            raise InputError(
+                f"{error} fastdp does not read LevelDB. Make the database again with "
+                "convert_imageset --backend=lmdb, or convert it as docs/net-files.md shows."
+            ) from None
+        return path
+
     def _environment_at(self, path: Path) -> Any:
         file = path / "data.mdb" if path.is_dir() else path
-        if (path / "CURRENT").exists() and not file.exists():
-            raise InputError(
-                f"{self._name} is a LevelDB database, which fastdp does not read. Make it again "
-                "with convert_imageset --backend=lmdb, or copy its keys and values into an LMDB "
-                "database as the manual's page on net files shows."
-            )
-        if not file.is_file():
-            raise InputError(f"{self._name} is no LMDB database: it has no data.mdb.")
         status = file.stat()
         if (environment := _open.get((status.st_dev, status.st_ino))) is None:
             environment = self._lmdb.open(

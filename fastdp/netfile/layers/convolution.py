@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -87,6 +88,9 @@ class Convolution(_Sliding):
 
     def _apply_to(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         batch = x.shape[: self.axis]
+        if x.is_cpu and x.dim() == 4 and self.axis == 1:
+            # The layers after it keep this layout, in which a CPU convolves and pools faster.
+            x = x.to(memory_format=torch.channels_last)
         y = self.functions[len(self.kernel) - 1](
             x if self.axis == 1 else x.reshape(math.prod(batch), *x.shape[self.axis :]),
             weight,

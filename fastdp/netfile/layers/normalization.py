@@ -50,34 +50,44 @@ class BatchNorm(Layer):
 
 class LRN(Activation):
     section = "lrn"
+    has_own_gradient = True  # for speed
 
     def setup(self, *bottoms: Shape) -> None:
         require_images(bottoms[0])
         if self.param.local_size % 2 == 0:
             raise InputError(f"local_size must be odd; got {self.param.local_size}.")
         self._is_across = self.param.norm_region == "ACROSS_CHANNELS"
+        self._alpha = self.param.alpha / self.param.local_size ** (1 if self._is_across else 2)
 
     def compute(self, x: Tensor) -> Tensor:
-        return x * self._divisor_base(x).pow(-self.param.beta)
+        return self._factor(self._base(x)).mul_(x)
 
     def gradient(self, diff: Tensor, bottom: Tensor, top: Tensor) -> Tensor:
-        base, beta = self._divisor_base(bottom), self.param.beta
-        shared = bottom * self._local_mean(diff * top / base)
-        return (diff * base.pow(-beta)).sub(shared, alpha=2 * self.param.alpha * beta)
+        base = self._base(bottom)
+        shared = self._local_sum((top * diff).div_(base))
+        weight = -2 * self._alpha * self.param.beta
+        return self._factor(base).mul_(diff).addcmul_(bottom, shared, value=weight)
 
     def is_misled_by(self, later: list[Layer]) -> bool:
         return self._is_across and super().is_misled_by(later)
 
-    def _divisor_base(self, x: Tensor) -> Tensor:
+    def _base(self, x: Tensor) -> Tensor:
         offset = self.param.k if self._is_across else 1  # within a channel, Caffe ignores k
-        return self._local_mean(x * x).mul(self.param.alpha).add(offset)
+        return self._local_sum(x * x).mul_(self._alpha).add_(offset)
 
-    def _local_mean(self, x: Tensor) -> Tensor:
+    def _factor(self, base: Tensor) -> Tensor:
+        """base ** -beta, in its place. `pow` takes several times as long."""
+        return base.log_().mul_(-self.param.beta).exp_()
+
+    def _local_sum(self, x: Tensor) -> Tensor:
         size = self.param.local_size
         if not self._is_across:
-            return F.avg_pool2d(x, size, 1, size // 2)
-        border = F.pad(x.flatten(2), (0, 0, size // 2, size // 2))
-        return F.avg_pool2d(border.unsqueeze(1), (size, 1), 1).view(x.shape)
+            return F.avg_pool2d(x, size, 1, size // 2, divisor_override=1)
+        total = x.clone()
+        for shift in range(1, size // 2 + 1):
+            total[:, shift:].add_(x[:, :-shift])
+            total[:, :-shift].add_(x[:, shift:])
+        return total
 
 
 class MVN(ReadsTop):
