@@ -123,6 +123,8 @@ class Net(Weighted):
                 with torch.enable_grad():
                     options = {"final": final} if step.overwriter else {}
                     tops = graph.run_layer(layer, list(bottoms), options)
+            for name in step.aliases:
+                self.blobs[name].hold(tops[0].reshape(self.blobs[name].shape))
             self._passes[layer] = bottoms, tops, final
             for name, top in zip(layer.tops, tops, strict=False):
                 if name:

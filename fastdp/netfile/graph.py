@@ -2,20 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastdp.errors import InputError
-from fastdp.messages import listed, quoted, warn
-from fastdp.netfile import wiring
+from fastdp.messages import listed
+from fastdp.netfile import plan, wiring
 from fastdp.netfile.definition import Definition
-from fastdp.netfile.layers.base import Layer, ReadsTop, Shape, Slot
+from fastdp.netfile.layers.base import Layer, Shape, Slot
 from fastdp.netfile.layers.data import DataLayer
-from fastdp.netfile.layers.dense import Scale
-from fastdp.netfile.layers.normalization import BatchNorm
 from fastdp.netfile.layers.python import Python
 from fastdp.netfile.wiring import blamed
 
@@ -25,17 +22,6 @@ class Result(NamedTuple):
     outputs: dict[str, Tensor]
     # The sum of all tops times their loss weights, or None if the net has no loss.
     loss: Tensor | None
-
-
-@dataclass(eq=False)
-class Step:
-    layer: Layer
-    # The layer whose work in place is the last on this one's top, if Caffe's gradient sees that.
-    overwriter: Layer | None = None
-    # A Scale layer that this BatchNorm can apply in the same pass.
-    then: Layer | None = None
-    # The blobs that nothing needs afterwards.
-    frees: tuple[str, ...] = ()
 
 
 class Graph(nn.Module):
@@ -59,7 +45,7 @@ class Graph(nn.Module):
             for top, weight in zip(layer.tops, layer.loss_weights, strict=False)
             if weight
         }
-        self.steps = _plan(self.layers, self.output_names)
+        self.steps = plan.make(self.layers, self.output_names)
         # Gets each layer with its tops. While it is set, no two layers run as one.
         self.observer: Callable[[Layer, Sequence[Tensor]], None] | None = None
         self._python_layers = [layer for layer in self.layers if isinstance(layer, Python)]
@@ -115,7 +101,12 @@ class Graph(nn.Module):
             if layer is fused or isinstance(layer, DataLayer):
                 tops: Sequence[Tensor] = [blobs[name] for name in layer.tops]
             else:
-                tops = self.run_layer(layer, [blobs[name] for name in layer.bottoms], options)
+                bottoms = [blobs[name] for name in layer.bottoms]
+                if step.aliases:
+                    bottoms[0] = bottoms[0].clone()  # its own backward pass needs these values
+                tops = self.run_layer(layer, bottoms, options)
+                for name in step.aliases:
+                    blobs[name].data.copy_(tops[0].detach().reshape(blobs[name].shape))
                 blobs.update(zip(layer.tops, tops, strict=False))
             if layer in finals:
                 finals[layer].append(tops[0].detach())
@@ -174,43 +165,3 @@ def _unused_tops(layers: list[Layer]) -> list[str]:
         unused.difference_update(layer.bottoms)
         unused.update(layer.tops)
     return sorted(unused - {""})
-
-
-def _plan(layers: list[Layer], outputs: list[str]) -> list[Step]:
-    steps = [Step(layer) for layer in layers]
-    needed = set(outputs)
-    # For each blob, the later layers that work in place on it or on a view of it.
-    overwriters: dict[str, list[Layer]] = {}
-    following: Layer | None = None
-    for step in reversed(steps):
-        layer = step.layer
-        step.frees = tuple({*layer.bottoms, *layer.tops} - needed)
-        needed.update(step.frees)
-        later = overwriters.get(layer.tops[0], []) if layer.tops else []
-        if isinstance(layer, ReadsTop) and layer.is_misled_by(later):
-            step.overwriter = later[-1] if later else layer
-            if layer.phase == "TRAIN":
-                warn(
-                    f"{layer.spec.place}: the gradient of the layer {quoted(layer.name)} needs "
-                    f"values that {quoted(step.overwriter.name)} overwrites in place. fastdp "
-                    "computes the same wrong gradient as Caffe. For the true one, give "
-                    f"{quoted(step.overwriter.name)} a top of its own."
-                )
-        if layer.is_view:
-            overwriters[layer.bottoms[0]] = later or overwriters.get(layer.bottoms[0], [])
-        elif layer.is_in_place:
-            overwriters[layer.tops[0]] = [layer, *later]
-        if isinstance(layer, BatchNorm) and _scales_in_place(following, layer):
-            step.then = following
-        following = layer
-    return steps
-
-
-def _scales_in_place(scale: Layer | None, layer: Layer) -> bool:
-    return (
-        isinstance(scale, Scale)
-        and scale.is_per_channel
-        and scale.bottoms == scale.tops == layer.tops
-        and not scale.spec.propagate_down
-        and not layer.loss_weights
-    )

@@ -170,6 +170,13 @@ CASES = {
           for size in (2, 3, 4, 5)),
         scored("filled2 filled3 filled4 filled5"),
     ]),
+    # Shapes that have crashed torch in channels-last layout.
+    "strides": Case([
+        learned("x", 4, 2, 20, 20), learned("column", 4, 2, 20, 1),
+        layer("Convolution", "x", "plain", "num_output: 2 kernel_size: 1"),
+        each("Convolution", "plain", "num_output: 1 kernel_size: 1 stride: 2"),
+        each("Convolution", "column", "num_output: 2 kernel_size: 1 stride: 2 pad: 1 dilation: 2", stem="thin"),
+    ]),
     "volumes": Case([
         learned("x", 2, 2, 3, 4, 3),
         each("Convolution", "x", "num_output: 2 kernel_size: 2 pad: 1 stride: 1 stride: 2 stride: 1",
@@ -312,6 +319,10 @@ CASES = {
         chain("flipped", "ReLU negative_slope: -0.5"), chain("tanh", "TanH", "Sigmoid"),
         *(overwritten(kind) for kind in ("Sigmoid", "TanH", "ELU", "Softmax", "LRN", "MVN", "ReLU", "BNLL")),
         overwritten("Exp", "scale: 0.3"), overwritten("Power", "power: 0.5 shift: 1", "positive"),
+        layer("Sigmoid", "x", "shared_in"), layer("Flatten", "shared_in", "shared_row"), layer("Concat", "shared_row", "alias"),
+        layer("Bias", "alias", "alias"), scored("alias"),
+        layer("Bias", "x", "both_in"), layer("Split", "both_in", "one_in other_in"),
+        layer("PReLU", "one_in", "one_in"), layer("Eltwise", "one_in other_in", "sum"), scored("sum"),
         layer("MVN", "x", "cut"), layer("ReLU", "cut", "cut"), scored("cut"),
     ], "base_lr: 0.003 momentum: 0.9"),
     "graph": Case([

@@ -154,24 +154,44 @@ SMALL, LARGE = (datasets.datum(np.ones((1, n, n), np.uint8), 0) for n in (2, 3))
     [
         ("lmdb", lambda: shutil.rmtree("raw"), '"raw" does not exist. Tried /'),
         ("lmdb", lambda: os.remove("raw/data.mdb"), "raw is no LMDB database"),
-        ("lmdb", lambda: os.rename("raw/data.mdb", "raw/CURRENT"), "not read LevelDB.*backend=lmdb"),
+        (
+            "lmdb",
+            lambda: os.rename("raw/data.mdb", "raw/CURRENT"),
+            "not read LevelDB.*backend=lmdb",
+        ),
         ("lmdb", write("raw/data.mdb", b"x" * 9000), "cannot read the database .*raw"),
         ("lmdb", write("raw/data.mdb", b""), "cannot read the database .*raw"),
         ("lmdb", lambda: os.truncate("raw/data.mdb", 8192), "cut short"),
         ("lmdb", records(), "raw is empty"),
         ("lmdb", records(SMALL, b"\xff\xff"), 'record "00000001" of .*raw is damaged'),
-        ("lmdb", records(SMALL, LARGE), r'"00000001" .* is \[1, 3, 3\], and the first .* \[1, 2, 2\]'),
+        (
+            "lmdb",
+            records(SMALL, LARGE),
+            r'"00000001" .* is \[1, 3, 3\], and the first .* \[1, 2, 2\]',
+        ),
         ("images", write("images/image 3.png", b"text"), 'images.txt:4: "image 3.png" is damaged'),
         ("images", lambda: os.remove("images/image 3.png"), "images.txt:4: .* does not exist"),
-        ("images", write("images.txt", b"a.png 1\n\nb.png\n"), "images.txt:3: expected a line like"),
+        (
+            "images",
+            write("images.txt", b"a.png 1\n\nb.png\n"),
+            "images.txt:3: expected a line like",
+        ),
         ("images", write("images.txt", b"a.png 1.5"), "images.txt:1: expected a line like"),
         ("images", write("images.txt", "a.png 1".encode("utf-16")), "saved as UTF-16"),
         ("images", write("images.txt", b"\n"), "images.txt is empty"),
         ("hdf5", write("b.h5", b"text"), "b.h5 is damaged"),
-        ("hdf5", lambda: datasets.write_hdf5("b.h5", x=np.ones((2, 2, 3))), 'no dataset .* "label"'),
-        ("hdf5", lambda: datasets.write_hdf5("b.h5", x=np.ones((2, 2, 3)), label=[1]), "same number of rows"),
+        (
+            "hdf5",
+            lambda: datasets.write_hdf5("b.h5", x=np.ones((2, 2, 3))),
+            'no dataset .* "label"',
+        ),
+        (
+            "hdf5",
+            lambda: datasets.write_hdf5("b.h5", x=np.ones((2, 2, 3)), label=[1]),
+            "same number of rows",
+        ),
     ],
-)  # fmt: skip
+)
 def test_bad_data_names_the_file_the_layer_and_the_cause(source, damage, cause):
     damage()
     with pytest.raises(InputError, match=f'^net.prototxt:1: layer "x": .*{cause}'):

@@ -1,4 +1,4 @@
-"""A net file as a torch module: its names, its errors, and the layers that Caffe's CPU build lacks."""
+"""A net file as a torch module: its names, its errors, and the layers without a recording."""
 
 import copy
 import re
@@ -70,11 +70,14 @@ def test_it_trains_as_any_torch_module():
         (dense("x", "z", 2, "loss_weight: [1, 2]"), "one loss_weight for each top"),
         (dense("x", "z", 2, "include {} exclude {}"), "both include and exclude"),
         (dense("x", "z", 2_000_000_000), "over the limit"),
-        (layer("InnerProduct", "x", "z", 'num_output: 1 bias_filler { type: "Xavier" }'), '"xavier"'),
+        (
+            layer("InnerProduct", "x", "z", 'num_output: 1 bias_filler { type: "Xavier" }'),
+            '"xavier"',
+        ),
         (layer("Python", "x", "z", 'module: "absent" layer: "A"'), 'import the module "absent"'),
         (python("x", "z", "Absent"), 'no class "Absent"'),
     ],
-)  # fmt: skip
+)
 def test_an_error_names_the_file_the_layer_and_the_cause(line, cause):
     with pytest.raises(InputError, match=f'^net.prototxt:2: layer "z": .*{cause}'):
         load(X, line)
@@ -129,8 +132,10 @@ def test_overwriting_what_a_gradient_needs_gets_a_warning(recwarn):
     load(*start, layer("Dropout", "h", "h"))
     load(*start, layer("BatchNorm", "h", "h"), phase="TEST")
     assert not recwarn
-    with pytest.warns(UserWarning, match='"h/ReLU" needs values that "h/BatchNorm" overwrites'):
+    with pytest.warns(UserWarning, match='"h/BatchNorm" works in place.*of "h/ReLU" needs'):
         load(*start, layer("BatchNorm", "h", "h"))
+    with pytest.warns(UserWarning, match='"a/TanH" works in place, and so also overwrites "b"'):
+        load(X, layer("Split", "x", "a b"), layer("TanH", "a", "a"), layer("Eltwise", "a b", "c"))
 
 
 def test_dropout_acts_in_training_only():
@@ -188,7 +193,8 @@ def test_enets_layers_equal_torchs():
 
 def test_enets_python_2_dropout_is_replaced_with_a_warning():
     Path("spatial_dropout.py").write_text("print 'Python 2'")
-    settings = "module: 'spatial_dropout' layer: 'SpatialDropoutLayer' param_str: \"{'phase': 'TRAIN', 'p': '0.5'}\""
+    settings = "module: 'spatial_dropout' layer: 'SpatialDropoutLayer' "
+    settings += "param_str: \"{'phase': 'TRAIN', 'p': '0.5'}\""
     with pytest.warns(UserWarning, match="Using fastdp's own"):
         net = load(inputs(x=(20, 10, 2, 2)), layer("Python", "x", "y", settings))
     assert net(x=torch.ones(20, 10, 2, 2)).outputs["y"].mean((2, 3)).unique().tolist() == [0, 2]

@@ -68,13 +68,13 @@ def take_steps(rank, world_size, folder, names):
         os.chdir(folder / name)
         solver = fastdp.Solver(fastdp.SolverConfig.from_file("solver.prototxt"))
         model = solver.net.model
-        before = [parameter.clone() for parameter in model.parameters()]
+        weights = [x for name, x in model.named_parameters() if name.endswith("weight")]
+        before = [x.clone() for x in weights]
         solver.step(2)
         solver.close()
-        moved = [not old.equal(new) for old, new in zip(before, model.parameters(), strict=True)]
+        moved = [not old.equal(new) for old, new in zip(before, weights, strict=True)]
         total = sum(parameter.sum().item() for parameter in model.parameters())
-        # Not all: the gradients of the siamese net's last bias cancel.
-        results[name] = math.isfinite(solver.loss), np.mean(moved) >= 0.9, total
+        results[name] = math.isfinite(solver.loss), all(moved), total
     return results
 
 

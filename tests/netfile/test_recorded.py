@@ -11,7 +11,7 @@ from fastdp.caffe.process import settings
 from tests.netfile import cases, trace
 from tests.netfile.record import RECORDED, save_weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*overwrites in place")
+pytestmark = pytest.mark.filterwarnings("ignore:.*works in place")
 TOLERANCE = 1e-4
 
 

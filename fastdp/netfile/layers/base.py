@@ -50,8 +50,8 @@ class Layer(nn.Module):
     # The least and the most that it takes.
     bottom_count: ClassVar[tuple[int, int]] = (1, 1)
     top_count: ClassVar[tuple[int, int]] = (1, 1)
-    # Whether its top is its bottom's memory in Caffe.
-    is_view: ClassVar[bool] = False
+    # Whether its tops are its bottom's memory in Caffe.
+    is_view = False
     compute: Any
 
     def __init__(self, spec: Block, definition: Definition) -> None:

@@ -88,11 +88,15 @@ class Convolution(_Sliding):
 
     def _apply_to(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         batch = x.shape[: self.axis]
-        if x.is_cpu and x.dim() == 4 and self.axis == 1:
-            # The layers after it keep this layout, in which a CPU convolves and pools faster.
-            x = x.to(memory_format=torch.channels_last)
+        if self.axis != 1:
+            x = x.reshape(math.prod(batch), *x.shape[self.axis :])
+        if x.is_cpu and x.dim() == 4:
+            # A CPU convolves and pools faster in channels-last layout, which later layers keep.
+            # But there oneDNN corrupts memory for some strided kernels (seen with torch 2.14).
+            is_plain = self.stride == self.dilation == (1, 1) and min(x.shape[2:]) > 1
+            x = x.to(memory_format=torch.channels_last if is_plain else torch.contiguous_format)
         y = self.functions[len(self.kernel) - 1](
-            x if self.axis == 1 else x.reshape(math.prod(batch), *x.shape[self.axis :]),
+            x,
             weight,
             bias,
             self.stride,

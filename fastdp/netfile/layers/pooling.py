@@ -53,7 +53,8 @@ class Windows(NamedTuple):
             return F.max_pool2d_with_indices(x, *self, ceil_mode=True)  # type: ignore[no-any-return]
         whole = self.padded(x, _FLOAT.min)
         values, places = F.max_pool2d_with_indices(whole, self.kernel, self.stride)
-        rows, columns = places // whole.shape[3], places % whole.shape[3]
+        rows = places // whole.shape[3]
+        columns = places - rows * whole.shape[3]
         return values, (rows - self.pad[0]) * x.shape[3] + columns - self.pad[1]
 
     def average(self, x: Tensor) -> Tensor:

@@ -15,6 +15,9 @@ class Concat(Layer):
     section = "concat"
     bottom_count = (1, MANY)
 
+    def setup(self, *bottoms: Shape) -> None:
+        self.is_view = len(bottoms) == 1
+
     def compute(self, *bottoms: Tensor) -> Tensor:
         param = self.param
         axis = axis_of(bottoms[0].shape, param.concat_dim if "concat_dim" in param else param.axis)
@@ -26,6 +29,9 @@ class Concat(Layer):
 class Slice(Layer):
     section = "slice"
     top_count = (1, MANY)
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.is_view = len(self.tops) == 1
 
     def compute(self, x: Tensor) -> Sequence[Tensor]:
         param, parts = self.param, len(self.tops)
@@ -46,6 +52,7 @@ class Slice(Layer):
 
 
 class Split(Layer):
+    is_view = True
     top_count = (1, MANY)
 
     def compute(self, x: Tensor) -> list[Tensor]:
