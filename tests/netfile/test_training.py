@@ -11,10 +11,13 @@ import torch
 
 import fastdp
 from fastdp import cli
+from fastdp.bench import workload
 from fastdp.errors import InputError
 from fastdp.netfile import layers
 from fastdp.solver.checkpoint import archive
+from tests import programs
 from tests.netfile.cases import TEST, TRAIN, classifier, data, dense, inputs, layer, python
+from tests.programs import ROOT
 from tests.ranks import run
 
 SOLVER = """
@@ -190,9 +193,36 @@ def test_bench_times_a_net_file(dtype):
 
 
 def bench(rank, world_size, path, dtype):
-    from fastdp.bench import workload
-
     workload.check(path)
     load = workload.build(path, 6, getattr(torch, dtype), torch.device("cpu"))
     load.model(load.batch).backward()
     return load.title, load.batch_size, sum(p.grad.numel() for p in load.model.parameters())
+
+
+def test_an_unchanged_pycaffe_script_trains_on_two_processes_under_fastdp_run():
+    expected = train(0, 1, ".")[0]
+    write_net(2)
+    script = (ROOT / "examples" / "lenet" / "pycaffe_style.py").read_text()
+    Path("script.py").write_text(script.replace("import fastdp.caffe as caffe", "import caffe"))
+    programs.python("-m", "fastdp", "run", "script.py", "solver.prototxt", OMP_NUM_THREADS="1")
+    torch.testing.assert_close(archive.read(Path("out/a_iter_6.safetensors"))["model"], expected)
+
+
+@pytest.mark.cuda_core
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_the_weights_and_scores_of_two_cpus(capsys):
+    shutil.copy(Path(__file__).with_name("python_layers.py"), ".")
+    more = [layer(kind, "scores", "scores") for kind in ("BatchNorm", "Scale")]
+    write_net(3, "mirror: true", *more, python("scores", "scores", "Halve"))
+    weights = run(train, 2, Path.cwd())[0][0]
+    assert cli.main(["train", "solver.prototxt", "--gpus", "0,1"]) == 0
+    saved = archive.read(Path("out/a_iter_6.safetensors"))["model"]
+    torch.testing.assert_close(saved, weights, rtol=1e-4, atol=1e-5)
+    scores = []
+    for options in ([], ["--gpus", "0"]):
+        assert (
+            cli.main(["test", "net.prototxt", "--weights", "out/a_iter_6.safetensors", *options])
+            == 0
+        )
+        scores.append([float(x) for x in re.findall(r"= (\S+)", capsys.readouterr().out)])
+    assert scores[1] == pytest.approx(scores[0], rel=1e-4)
