@@ -11,7 +11,6 @@ import warnings
 
 import cuda_only_ops
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 # These launch no kernel, so they work as they are.
 UNCHANGED = {
@@ -34,8 +33,19 @@ runtime.simulation_stall.argtypes = [ctypes.c_void_p, ctypes.c_long]
 overrides = torch.library.Library("aten", "IMPL")  # they last as long as this object
 
 
+# These two run several times for each operator, and torch's pytree would double its cost.
+
+
 def tensors_in(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def map_tensors(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def stream_of(device):
@@ -44,8 +54,8 @@ def stream_of(device):
 
 def extent(tensor):
     """The bytes from the start of its first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous() or tensor.numel() == 0:
+        return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
 
@@ -66,8 +76,9 @@ def as_cpu(tensor):
         tensor.data_ptr(), shared.device, extent(tensor)
     )
     shared.set_(storage, 0, tensor.shape, tensor.stride())
-    torch._C._set_neg(shared, tensor.is_neg())
-    torch._C._set_conj(shared, tensor.is_conj())
+    if tensor.is_neg() or tensor.is_conj():
+        torch._C._set_neg(shared, tensor.is_neg())
+        torch._C._set_conj(shared, tensor.is_conj())
     return shared
 
 
@@ -77,10 +88,17 @@ def copy_to_gpu(tensor, device):
     return copy
 
 
+@functools.cache
+def written_arguments(op):
+    return [
+        (i, argument.name) for i, argument in enumerate(op._schema.arguments) if argument.is_write
+    ]
+
+
 def written_by(op, args, kwargs):
-    arguments = op._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    return tensors_in([given.get(argument.name) for argument in arguments if argument.is_write])
+    return tensors_in(
+        [args[i] if i < len(args) else kwargs.get(n) for i, n in written_arguments(op)]
+    )
 
 
 def device_of(op, inputs, kwargs):
@@ -118,22 +136,20 @@ def run_operator(op, /, *args, **kwargs):
         torch._C._DisableAutocast(),
         torch._C.DisableTorchFunction(),
     ):
-        inputs = tensors_in((args, kwargs))
+        inputs = tensors_in((args, *kwargs.values()))
         device = device_of(op, inputs, kwargs)
         with torch.cuda.device(device):
             runtime.simulation_drain(stream_of(device))
             on_cpu = {id(tensor): as_cpu(tensor) for tensor in inputs}
-            arguments = tree_map_only(torch.Tensor, lambda t: on_cpu[id(t)], (args, kwargs))
-            result = call_on_cpu(op, *arguments, device)
+            cpu_args, values = map_tensors(lambda t: on_cpu[id(t)], (args, [*kwargs.values()]))
+            result = call_on_cpu(op, cpu_args, dict(zip(kwargs, values, strict=True)), device)
             for tensor in written_by(op, args, kwargs):
                 if (output := on_cpu[id(tensor)]).shape != tensor.shape:
                     as_cpu(tensor.resize_(output.shape)).copy_(output)
                 record_write(tensor)
             given = {id(on_cpu[id(tensor)]): tensor for tensor in inputs}
-            return tree_map_only(
-                torch.Tensor,
-                lambda t: given[id(t)] if id(t) in given else copy_to_gpu(t, device),
-                result,
+            return map_tensors(
+                lambda t: given[id(t)] if id(t) in given else copy_to_gpu(t, device), result
             )
 
 
