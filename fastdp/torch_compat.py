@@ -165,9 +165,14 @@ def is_join_enabled(wrapper: Any) -> bool:
     return bool(wrapper._join_config.enable)
 
 
-def override_ddp_internals(subclass: Any, refuse: Callable[[str], NoReturn]) -> None:
+def override_ddp_internals(
+    subclass: Any, builtin_hooks: dict[Any, Any], refuse: Callable[[str], NoReturn]
+) -> None:
     """For private methods that libraries call: hints become harmless, and the rest are refused."""
     subclass._get_ddp_logging_data = lambda self: {}
+    subclass._register_builtin_comm_hook = lambda self, comm_hook_type: self.register_comm_hook(
+        self.process_group, builtin_hooks.get(comm_hook_type, comm_hook_type)
+    )
     for name in (
         "_set_static_graph",
         "_set_ddp_runtime_logging_sample_rate",
@@ -177,7 +182,7 @@ def override_ddp_internals(subclass: Any, refuse: Callable[[str], NoReturn]) -> 
     ):
         setattr(subclass, name, lambda *_, **__: None)
     for name in (
-        *("_register_builtin_comm_hook", "_register_buffer_comm_hook", "_register_fused_optim"),
+        *("_register_buffer_comm_hook", "_register_fused_optim"),
         *("_update_process_group", "_remove_autograd_hooks", "_set_sparse_metadata"),
     ):
         setattr(subclass, name, lambda *_, name=name, **__: refuse(name))

@@ -11,6 +11,11 @@ void bind_plan(py::module_& module) {
       .value("FLOAT16", DType::kFloat16)
       .value("BYTE", DType::kByte);
 
+  py::enum_<Compression>(module, "Compression")
+      .value("NONE", Compression::kNone)
+      .value("BFLOAT16", Compression::kBFloat16)
+      .value("FLOAT16", Compression::kFloat16);
+
   module.def("rounding_tolerance", rounding_tolerance);
   module.attr("ROUNDING_FLOOR") = kRoundingFloor;
 
@@ -48,8 +53,9 @@ void bind_plan(py::module_& module) {
       .def_readonly("plane_bytes", &Bucket::plane_bytes);
 
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init<std::vector<ParameterSpec>, int, int64_t, bool>(), "specs"_a, "ranks"_a,
-           "bucket_cap_bytes"_a, "master_weights"_a)
+      .def(py::init<std::vector<ParameterSpec>, int, int64_t, bool, Compression>(), "specs"_a,
+           "ranks"_a, "bucket_cap_bytes"_a, "master_weights"_a,
+           "compression"_a = Compression::kNone)
       .def_readonly("placements", &Plan::placements)
       .def_readonly("buckets", &Plan::buckets)
       .def_readonly("gradient_bytes", &Plan::gradient_bytes)

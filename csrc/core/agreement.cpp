@@ -55,7 +55,7 @@ const char* doing(uint64_t operation) {
     case Operation::kSaveState:
       return "collecting sharded optimizer state";
     case Operation::kNewPlan:
-      return "taking in a new optimizer or parameter";
+      return "taking in a new optimizer, parameter or comm hook";
   }
   return "doing something unknown";
 }

@@ -51,7 +51,7 @@ class CollectiveTransport final : public Transport {
 
   void scatter(const Bucket& bucket) override {
     const Collective sum = bucket.sharded ? Collective::kReduceScatter : Collective::kAllReduce;
-    queued_.push_back({sum, bucket.dtype, gradients(bucket)});
+    queued_.push_back({sum, bucket.gradient_dtype(), gradients(bucket)});
   }
 
   // Each launch of a reduction holds one bucket, and they are completed in the same order.
@@ -177,11 +177,11 @@ class CollectiveTransport final : public Transport {
   }
 
   Buffer gradients(const Bucket& bucket) const {
-    return gradients_.slice(bucket.gradient_offset, bucket.bytes());
+    return gradients_.slice(bucket.gradient_offset, bucket.gradient_bytes());
   }
 
   char* shard(const Bucket& bucket, int owner) const {
-    return gradients_.at(bucket.gradient_offset + owner * bucket.shard_bytes());
+    return gradients_.at(bucket.gradient_offset + owner * bucket.gradient_shard_bytes());
   }
 
   std::shared_ptr<Device> device_;
@@ -202,7 +202,7 @@ std::shared_ptr<Transport> make_collective_transport(std::shared_ptr<Device> dev
                                                      std::shared_ptr<Communicator> communicator) {
   const auto transport =
       std::make_shared<CollectiveTransport>(std::move(device), plan, rank, communicator);
-  communicator->warm_up(plan, *transport->averages());
+  communicator->warm_up(plan, *transport->averages(), transport->weights());
   return transport;
 }
 

@@ -15,8 +15,8 @@ namespace fastdp {
 class Communicator {
  public:
   virtual ~Communicator() = default;
-  // Collective: readies the library for the plan's buckets. `gradients` is their arena, all zeros.
-  virtual void warm_up(const Plan&, const Buffer& /*gradients*/) {}
+  // Collective: readies the library for the plan's buckets. Both arenas are all zeros.
+  virtual void warm_up(const Plan&, const Buffer& /*gradients*/, const Buffer& /*weights*/) {}
   // Sums. The other ranks' parts are left undefined.
   virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
   virtual void all_reduce(const Buffer& data, DType dtype) = 0;

@@ -19,6 +19,14 @@ constexpr int64_t size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kByte ? 1 : 2;
 }
 
+// How gradients that belong to fp32 weights are stored while they travel.
+enum class Compression { kNone, kBFloat16, kFloat16 };
+
+constexpr DType stored_as(DType dtype, Compression compression) {
+  if (compression == Compression::kNone) return dtype;
+  return compression == Compression::kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
+}
+
 // Two replicas of a weight differ only by rounding if they are at most this share of its size
 // apart. A small weight counts as kRoundingFloor, since what was added to it may have been larger.
 constexpr float rounding_tolerance(DType dtype) {

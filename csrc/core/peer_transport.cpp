@@ -79,11 +79,12 @@ void PeerTransport::broadcast(char* data, int64_t bytes) {
 }
 
 char* PeerTransport::slot(const Bucket& bucket, int owner, int sender) const {
-  return arenas_.inboxes[owner].at(bucket.gradient_offset + sender * bucket.shard_bytes());
+  return arenas_.inboxes[owner].at(bucket.gradient_offset + sender * bucket.gradient_shard_bytes());
 }
 
 Sources PeerTransport::inbox(const Bucket& bucket, int owner) const {
-  return {slot(bucket, owner, 0), bucket.shard_bytes(), ranks_, 1.0f / static_cast<float>(ranks_)};
+  return {slot(bucket, owner, 0), bucket.gradient_shard_bytes(), ranks_,
+          1.0f / static_cast<float>(ranks_)};
 }
 
 Outbox PeerTransport::outbox(const Bucket& bucket, int owner) {
@@ -97,7 +98,7 @@ void PeerTransport::complete(const Bucket& bucket) {
   if (bucket.sharded) return;
   // Every rank reads all of a replicated bucket. The owner first averages its inbox into its own
   // slot, so that this costs one read per element however many ranks there are.
-  device_->sum(bucket.dtype,
+  device_->sum(bucket.gradient_dtype(),
                {{inbox(bucket, rank_), slot(bucket, rank_, rank_), nullptr, bucket.shard_count}});
   signal(Counter::kArrived, ++arrived_);
   await(Counter::kArrived, all_arrived_ = arrived_);

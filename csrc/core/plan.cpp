@@ -50,7 +50,7 @@ std::vector<Piece> cut_into_pieces(int64_t offset, int64_t count, int64_t shard_
 }  // namespace
 
 Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes,
-           bool master_weights)
+           bool master_weights, Compression compression)
     : parameters(std::move(specs)),
       ranks(ranks),
       master_weights(master_weights),
@@ -74,7 +74,9 @@ Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes
       placements[index].pieces =
           cut_into_pieces(placements[index].offset, parameters[index].count, bucket.shard_count);
     }
-    bucket.gradient_offset = std::exchange(gradient_bytes, gradient_bytes + bucket.bytes());
+    if (bucket.dtype == DType::kFloat32) bucket.compression = compression;
+    bucket.gradient_offset = gradient_bytes;
+    gradient_bytes += round_up(bucket.gradient_bytes(), kAlignment);
     if (!bucket.sharded) continue;
     bucket.planes = states + has_master(bucket.dtype);
     bucket.plane_bytes = bucket.shard_count * size_of(state_dtype(bucket.dtype));

@@ -4,7 +4,8 @@
 //   shards   | rank 0               | rank 1               | rank 2        |     equal in size
 //
 // A piece is the part of one parameter that lies in one shard. Parameters and shards both start on
-// 256-byte boundaries, so pieces do too.
+// 256-byte boundaries, so pieces do too. Compressed gradients have the same places at half the
+// size.
 #pragma once
 
 #include <cstdint>
@@ -59,14 +60,21 @@ struct Bucket {
   // The state of a shard is `planes` arrays of `plane_bytes`: the master if any, then the rule's.
   int planes = 0;
   int64_t plane_bytes = 0;
+  Compression compression = Compression::kNone;
 
+  // Of the weights.
   int64_t bytes() const { return count * size_of(dtype); }
-  int64_t shard_bytes() const { return shard_count * size_of(dtype); }
+
+  // Of the gradients, in the transport.
+  DType gradient_dtype() const { return stored_as(dtype, compression); }
+  int64_t gradient_bytes() const { return count * size_of(gradient_dtype()); }
+  int64_t gradient_shard_bytes() const { return shard_count * size_of(gradient_dtype()); }
 };
 
 // Equal arguments give equal plans, so ranks that compared their models need not compare this.
 struct Plan {
-  Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes, bool master_weights);
+  Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes, bool master_weights,
+       Compression compression = Compression::kNone);
 
   bool has_master(DType dtype) const { return master_weights && dtype != DType::kFloat32; }
   DType state_dtype(DType dtype) const { return master_weights ? DType::kFloat32 : dtype; }

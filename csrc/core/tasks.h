@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include "core/dtype.h"
@@ -18,7 +19,20 @@ struct Sources {
   int count = 0;
   float scale = 1;
   const float* pending = nullptr;  // clipping and loss scaling, known only on the device; null is 1
+  Compression compression = Compression::kNone;  // only in a task for fp32
 };
+
+// Calls visit(Stored{}) with the type in which an array of T lies in memory. The kernels branch on
+// this as they run, which costs less than building each of them three times.
+template <class T, class Visitor>
+FASTDP_INLINE void visit_stored(Compression compression, Visitor&& visit) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (__builtin_expect(compression != Compression::kNone, false)) {
+      return compression == Compression::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
+    }
+  }
+  visit(T{});
+}
 
 // to = value(from), or *keep * to + value(from). `to` may be one of the sources.
 struct SumTask {
@@ -26,6 +40,7 @@ struct SumTask {
   char* to;
   const float* keep;
   int64_t count;
+  Compression compression = Compression::kNone;  // of `to`
 };
 
 // *out = the sum of value(from)^2, in double: so it is finite exactly when every value is.

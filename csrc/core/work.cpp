@@ -18,7 +18,8 @@ std::vector<UpdateTask>& tasks_like(const UpdateBatch& kind, std::vector<UpdateB
 Sources Work::average(int parameter, const Piece& piece) const {
   const Bucket& bucket = plan.buckets[plan.placements[parameter].bucket];
   Sources sources = transport->gradient(bucket, piece.owner);
-  sources.first += piece.in_shard * size_of(bucket.dtype);
+  sources.first += piece.in_shard * size_of(bucket.gradient_dtype());
+  sources.compression = bucket.compression;
   if (bucket.sharded) sources.pending = pending + parameter;
   return sources;
 }
@@ -33,7 +34,8 @@ void Work::pack(int parameter, const char* gradient, bool carry,
     const Sources from =
         gradient ? Sources{gradient + piece.in_parameter * size, 0, 1, outbox.scale} : Sources{};
     const float* keep = carry && outbox.holds_previous ? pending + parameter : nullptr;
-    tasks.push_back({from, outbox.data + piece.in_shard * size, keep, piece.count});
+    char* const to = outbox.data + piece.in_shard * size_of(bucket.gradient_dtype());
+    tasks.push_back({from, to, keep, piece.count, bucket.compression});
   }
 }
 

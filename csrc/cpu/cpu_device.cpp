@@ -47,8 +47,8 @@ auto run(const std::vector<Chunk>& chunks, [[maybe_unused]] int threads, Body bo
   return results;
 }
 
-Sources advanced(Sources sources, int64_t bytes) {
-  if (sources.count > 0) sources.first += bytes;
+Sources advanced(Sources sources, DType dtype, int64_t elements) {
+  if (sources.count > 0) sources.first += elements * size_of(stored_as(dtype, sources.compression));
   return sources;
 }
 
@@ -72,9 +72,11 @@ void CpuDevice::sum(DType dtype, const std::vector<SumTask>& tasks) {
   const int64_t size = size_of(dtype);
   run(cut(tasks, &SumTask::count), threads_, [&](const Chunk& chunk) {
     const SumTask& task = tasks[chunk.task];
-    const int64_t skip = chunk.start * size;
-    kernels_.sum(dtype, {advanced(task.from, skip), task.to + skip, task.keep, chunk.count},
-                 task.count * size >= kBypassCacheBytes);
+    char* const to = task.to + chunk.start * size_of(stored_as(dtype, task.compression));
+    kernels_.sum(
+        dtype,
+        {advanced(task.from, dtype, chunk.start), to, task.keep, chunk.count, task.compression},
+        task.count * size >= kBypassCacheBytes);
     return 0;
   });
 }
@@ -82,7 +84,7 @@ void CpuDevice::sum(DType dtype, const std::vector<SumTask>& tasks) {
 void CpuDevice::sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) {
   const std::vector<Chunk> chunks = cut(tasks, &SquaresTask::count);
   const std::vector<double> sums = run(chunks, threads_, [&](const Chunk& chunk) {
-    const Sources from = advanced(tasks[chunk.task].from, chunk.start * size_of(dtype));
+    const Sources from = advanced(tasks[chunk.task].from, dtype, chunk.start);
     return kernels_.sum_squares(dtype, {from, chunk.count, nullptr});
   });
   for (size_t i = 0; i < chunks.size(); ++i) *tasks[chunks[i].task].out += sums[i];
@@ -103,7 +105,7 @@ CpuDevice::Unlike CpuDevice::update(const UpdateBatch& batch, const Replicas& re
   const std::vector<int> unlike = run(chunks, threads_, [&](const Chunk& chunk) {
     UpdateTask task = batch.tasks[chunk.task];
     task.count = chunk.count;
-    task.gradient = advanced(task.gradient, chunk.start * size);
+    task.gradient = advanced(task.gradient, batch.dtype, chunk.start);
     task.weight += chunk.start * size;
     if (task.master) task.master += chunk.start;
     for (char*& state : task.state) {

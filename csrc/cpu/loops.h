@@ -27,11 +27,10 @@ struct Loops {
     return from.pending ? from.scale * *from.pending : from.scale;
   }
 
-  // The sources' sum, for kVectors vectors in a row.
-  template <class T, int kVectors>
-  static FASTDP_INLINE void totals(const Sources& from, int64_t i, int n,
-                                   Vector (&sums)[kVectors]) {
-    using Elements = Access<Isa, T>;
+  template <class Stored, int kVectors>
+  static FASTDP_INLINE void add_sources(const Sources& from, int64_t i, int n,
+                                        Vector (&sums)[kVectors]) {
+    using Elements = Access<Isa, Stored>;
     Elements::fetch_ahead(from.first, i);
     for (int v = 0; v < kVectors; ++v) {
       sums[v] = from.count ? Elements::load(from.first, i + v * kLanes, n) : 0.0f;
@@ -44,6 +43,15 @@ struct Loops {
     }
   }
 
+  // The sources' sum, for kVectors vectors in a row.
+  template <class T, int kVectors>
+  static FASTDP_INLINE void totals(const Sources& from, int64_t i, int n,
+                                   Vector (&sums)[kVectors]) {
+    visit_stored<T>(from.compression, [&](auto stored) FASTDP_INLINE_LAMBDA {
+      add_sources<decltype(stored)>(from, i, n, sums);
+    });
+  }
+
   template <class T>
   static FASTDP_INLINE Vector total(const Sources& from, int64_t i, int n) {
     Vector sum[1];
@@ -51,11 +59,11 @@ struct Loops {
     return sum[0];
   }
 
-  template <class T>
+  template <class T, class To>
   static void sum(const SumTask task, bool bypass_cache) {
-    using Elements = Access<Isa, T>;
+    using Elements = Access<Isa, To>;
     const float factor = factor_of(task.from), keep = task.keep ? *task.keep : 0.0f;
-    const bool streaming = std::is_same_v<T, float> && bypass_cache && !task.keep &&
+    const bool streaming = std::is_same_v<To, float> && bypass_cache && !task.keep &&
                            reinterpret_cast<uintptr_t>(task.to) % sizeof(Vector) == 0;
     for_each_vector(task.count, [&](int64_t i, int n) FASTDP_INLINE_LAMBDA {
       Vector value = total<T>(task.from, i, n) * factor;
@@ -202,7 +210,11 @@ struct Loops {
     return {
         name,
         [](DType dtype, const SumTask& task, bool bypass_cache) {
-          visit_dtype(dtype, [&](auto element) { sum<decltype(element)>(task, bypass_cache); });
+          visit_dtype(dtype, [&](auto element) {
+            using T = decltype(element);
+            visit_stored<T>(task.compression,
+                            [&](auto to) { sum<T, decltype(to)>(task, bypass_cache); });
+          });
         },
         [](DType dtype, const SquaresTask& task) {
           return visit_dtype(dtype,

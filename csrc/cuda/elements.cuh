@@ -33,10 +33,11 @@ __device__ T narrow(float x) {
   }
 }
 
-// N elements in a row: either one, or a whole number of aligned vectors.
+// N elements in a row: one, half an aligned vector, or a whole number of them.
 template <class T, int N>
 struct Run {
-  using Unit = std::conditional_t<N == 1, T, uint4>;
+  using Vector = std::conditional_t<(N * sizeof(T) < kVectorBytes), uint2, uint4>;
+  using Unit = std::conditional_t<N == 1, T, Vector>;
   static constexpr int kUnits = N * sizeof(T) / sizeof(Unit);
   static constexpr int kPerUnit = N / kUnits;
 
@@ -59,7 +60,7 @@ struct Run {
       units[0] = elements[0];
     } else {
       for (int u = 0; u < kUnits; ++u) {
-        uint4 unit;
+        Unit unit;
         memcpy(&unit, elements + u * kPerUnit, sizeof unit);
         __stwb(units + u, unit);  // an ordinary store, but one that the compiler cannot split up
       }
@@ -76,13 +77,11 @@ __device__ inline float factor_of(const Sources& from) {
   return from.pending ? from.scale * *from.pending : from.scale;
 }
 
-// The sources' sum in rank order, times `factor`.
+// Adds the sources to `value` in rank order.
 template <class T, int N>
-__device__ void load_value(const Sources& from, float factor, int64_t index, float (&value)[N]) {
+__device__ void add_sources(const Sources& from, int64_t index, float (&value)[N]) {
   // An addition waits for its load, so several loads are issued before the first addition.
   constexpr int kLoadsInFlight = 4;
-  // Adding to -0 changes no value, not even another -0.
-  for (int lane = 0; lane < N; ++lane) value[lane] = from.count > 0 ? -0.0f : 0.0f;
 #pragma unroll 1
   for (int first = 0; first < from.count; first += kLoadsInFlight) {
     Run<T, N> runs[kLoadsInFlight]{};
@@ -96,6 +95,15 @@ __device__ void load_value(const Sources& from, float factor, int64_t index, flo
       for (int lane = 0; lane < N; ++lane) value[lane] += runs[k].get(lane);
     }
   }
+}
+
+// The sources' sum, times `factor`.
+template <class T, int N>
+__device__ void load_value(const Sources& from, float factor, int64_t index, float (&value)[N]) {
+  // Adding to -0 changes no value, not even another -0.
+  for (int lane = 0; lane < N; ++lane) value[lane] = from.count > 0 ? -0.0f : 0.0f;
+  visit_stored<T>(from.compression,
+                  [&](auto stored) { add_sources<decltype(stored)>(from, index, value); });
   for (int lane = 0; lane < N; ++lane) value[lane] *= factor;
 }
 

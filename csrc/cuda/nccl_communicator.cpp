@@ -83,17 +83,18 @@ class NcclCommunicator final : public Communicator {
   }
 
   // NCCL chooses its algorithm by the collective, the type and the size.
-  void warm_up(const Plan& plan, const Buffer& gradients) override {
+  void warm_up(const Plan& plan, const Buffer& gradients, const Buffer& weights) override {
     std::set<std::tuple<bool, DType, int64_t>> seen;
     for (const Bucket& bucket : plan.buckets) {
-      if (!seen.insert({bucket.sharded, bucket.dtype, bucket.bytes()}).second) continue;
-      const Buffer zeros = gradients.slice(bucket.gradient_offset, bucket.bytes());
+      const DType dtype = bucket.gradient_dtype();
+      if (!seen.insert({bucket.sharded, dtype, bucket.gradient_bytes()}).second) continue;
+      const Buffer zeros = gradients.slice(bucket.gradient_offset, bucket.gradient_bytes());
       if (bucket.sharded) {
-        reduce_scatter(zeros, bucket.dtype);
+        reduce_scatter(zeros, dtype);
         launch_with_deadline();
-        all_gather(zeros);
+        all_gather(weights.slice(bucket.weight_offset, bucket.bytes()));
       } else {
-        all_reduce(zeros, bucket.dtype);
+        all_reduce(zeros, dtype);
       }
       launch_with_deadline();
     }

@@ -39,14 +39,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   const float factor = factor_of(task.from), keep = task.keep ? *task.keep : 0.0f;
   const auto sum_run = [&](int64_t i, auto lanes) {
     constexpr int N = decltype(lanes)::value;
-    Run<T, N> run{};
-    float values[N];
-    if (task.keep) run.load(task.to, i);
-    load_value<T>(task.from, factor, i, values);
-    for (int lane = 0; lane < N; ++lane) {
-      run.set(lane, task.keep ? keep * run.get(lane) + values[lane] : values[lane]);
-    }
-    run.store(task.to, i);
+    visit_stored<T>(task.compression, [&](auto to) {
+      Run<decltype(to), N> run{};
+      float values[N];
+      if (task.keep) run.load(task.to, i);
+      load_value<T>(task.from, factor, i, values);
+      for (int lane = 0; lane < N; ++lane) {
+        run.set(lane, task.keep ? keep * run.get(lane) + values[lane] : values[lane]);
+      }
+      run.store(task.to, i);
+    });
   };
   for_each_run<kLanes<T>>(arguments.table.position_in(index, blockIdx.x), task.count,
                           aligned(task.from.first, task.from.stride, task.to), sum_run);

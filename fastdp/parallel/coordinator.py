@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
-from fastdp.errors import FastdpError, TrainingError
+from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.parallel import open_models
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.buffers import BufferSync
@@ -119,6 +119,19 @@ class Coordinator:
             self._early.require_stepped("another optimizer came between backward() and step()")
         if adopted := self.planner.adopt(optimizer):
             self._install(adopted)
+
+    def compress(self, compression: _C.Compression) -> None:
+        """Collective: from now on, the gradients of fp32 weights travel in that form."""
+        if self.averager and compression != _C.Compression.NONE:
+            raise InputError(
+                "with averaging, weights travel and gradients do not, so there is nothing for a "
+                "comm hook to compress. Remove one of the two."
+            )
+        if self.ranks.size > 1 and compression != self.backend.compression:
+            self.require_idle()
+            if self._early:
+                self._early.require_stepped("a comm hook came between backward() and step()")
+            self.planner.compress(compression)
 
     def _install(self, adopted: AdoptedOptimizer) -> None:
         adopted.install(self.step)

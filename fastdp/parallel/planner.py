@@ -171,6 +171,11 @@ class Planner:
         if bool(self.layout.sharded) != allowed and self.backend.shard:
             self._replan(self.optimizers)
 
+    def compress(self, compression: _C.Compression) -> None:
+        self.layout.engine.barrier(_C.Operation.NEW_PLAN, self.layout.stream(), compression.value)
+        self.backend.compression = compression
+        self._replan(self.optimizers)
+
     def _replan(self, optimizers: list[AdoptedOptimizer]) -> None:
         """Changes nothing if the ranks refuse the new plan."""
         self.wait_for_weights()

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel import arguments
+from fastdp.parallel import arguments, comm_hooks
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.join import UnevenInputs
@@ -244,17 +244,21 @@ class DistributedDataParallel(TorchDDP):
     __setstate__ = nn.Module.__setstate__
     train = nn.Module.train
 
-    def register_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError(
-            "fastdp does its own communication and cannot run DDP's comm hooks. Remove the hook; "
-            "to halve the traffic, train with bf16 weights, for which fastdp keeps fp32 masters."
-        )
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Takes torch's `bf16_compress_hook`, `fp16_compress_hook` or `allreduce_hook`.
+
+        With the first two, the gradients of fp32 weights travel in 16 bits. Call it on every rank.
+        """
+        coordinator = self._open()
+        coordinator.compress(comm_hooks.compression_of(hook, state, coordinator.ranks.group))
 
 
 # The name in the first release, and in what it has pickled.
 FusedDataParallel = DistributedDataParallel
 
-torch_compat.override_ddp_internals(DistributedDataParallel, arguments.refuse_ddp_internal)
+torch_compat.override_ddp_internals(
+    DistributedDataParallel, comm_hooks.BUILTIN_HOOKS, arguments.refuse_ddp_internal
+)
 
 
 class _ReducerCalls:

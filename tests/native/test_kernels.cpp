@@ -40,12 +40,19 @@ Bytes run_case(const cpu::Kernels& kernels, unsigned seed) {
   }
 
   const float pending = 0.7f;
-  Bytes gradients = random_array(random, dtype, sources * count);
-  const Sources from{gradients.data(), bytes, sources, 1.0f / sources, &pending};
-  Bytes summed = random_array(random, dtype, count);
-  kernels.sum(dtype, {from, summed.data(), random() % 2 ? &pending : nullptr, count}, true);
+  const auto any_compression = [&] {
+    return static_cast<Compression>(dtype == DType::kFloat32 ? random() % 3 : 0);
+  };
+  const Compression read = any_compression(), written = any_compression();
+  Bytes gradients = random_array(random, stored_as(dtype, read), sources * count);
+  const int64_t stride = count * size_of(stored_as(dtype, read));
+  const Sources from{gradients.data(), stride, sources, 1.0f / sources, &pending, read};
+  Bytes summed = random_array(random, stored_as(dtype, written), count);
+  kernels.sum(dtype, {from, summed.data(), random() % 2 ? &pending : nullptr, count, written},
+              true);
   const double squares = kernels.sum_squares(dtype, {from, count, nullptr});
-  const uint64_t checksum = kernels.checksum({summed.data(), bytes, nullptr}, 5);
+  const uint64_t checksum =
+      kernels.checksum({summed.data(), static_cast<int64_t>(summed.size()), nullptr}, 5);
 
   Bytes weights = random_array(random, dtype, count), masters(count * 4), states[kMaxStates];
   std::vector<int64_t> offsets;

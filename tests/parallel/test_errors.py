@@ -215,7 +215,7 @@ def unsupported(job):
         job.wrap(job.mlp(), optimizer)
     with raises("already a DistributedDataParallel"):
         job.start(SGD, DistributedDataParallel(job.mlp()))
-    with raises("comm hooks"):
+    with raises("the comm hook .*<lambda>"):
         model.register_comm_hook(None, lambda state, bucket: None)
     with raises("separate tensors over the same memory"):
         job.start(SGD, sharing_memory())

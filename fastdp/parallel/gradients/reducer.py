@@ -54,7 +54,8 @@ class Reducer:
         # During a reduction: gathered copies that must follow it, since the script refers to them.
         self._followers: dict[int, Tensor] = {}
         # A view that the script has kept must be moved out of the bucket, which older torch cannot.
-        has_views = layout.transport is not None and torch_compat.CAN_MOVE_STORAGE
+        has_views = torch_compat.CAN_MOVE_STORAGE
+        has_views &= layout.backend.compression == _C.Compression.NONE
         self._buckets = layout.transport.averages if layout.transport and has_views else None
         if self._buckets is not None:
             layout.engine.leave_averages_in_place()

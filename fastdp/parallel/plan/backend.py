@@ -94,6 +94,7 @@ class Backend:
             "as asked" if options.transport != "auto" else f"the default on {device.type}"
         )
         self.stream = torch_compat.stream_getter(device)
+        self.compression = _C.Compression.NONE  # for the next plan
         self._can_serve = True
 
     @property

@@ -30,6 +30,7 @@ class Layout:
                 self.ranks.size,
                 backend.bucket_cap_bytes,
                 backend.options.master_weights,
+                backend.compression,
             )
             try:
                 self.transport = backend.connect(self.plan)

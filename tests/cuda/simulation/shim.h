@@ -21,6 +21,7 @@ inline int __syncthreads_or(bool vote) { return simulation::synchronize_block(vo
 inline int __syncthreads_and(bool vote) { return simulation::synchronize_block(!vote) == 0; }
 inline void __nanosleep(unsigned) { simulation::yield_thread(); }
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
+inline void __stwb(uint2* to, uint2 value) { *to = value; }
 inline void atomicAdd(unsigned long long* to, unsigned long long value) {
   __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
 }

@@ -1,0 +1,118 @@
+"""torch's stock comm hooks, against DDP with the same hook."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+import fastdp
+from tests.twins import SETTINGS, assert_close, compare, run_fused, saved_state, settings, weights
+
+HOOKS = {
+    torch.float32: default_hooks.allreduce_hook,
+    torch.bfloat16: default_hooks.bf16_compress_hook,
+    torch.float16: default_hooks.fp16_compress_hook,
+}
+
+
+class Weighted(nn.Module):
+    """Its gradients are its inputs, so rounding is all that can differ."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = 1, 77, 1000, 70_001
+        self.weights = nn.ParameterList(torch.randn(size) for size in sizes)
+
+    def forward(self, inputs):
+        return sum((w * x).sum() for w, x in zip(self.weights, inputs, strict=True))
+
+
+def exact_in(dtype, job, model):
+    """Gradients that round to small multiples of 1/8, whose sums need no rounding in any order."""
+    whole = [(4 * job.randn(len(w))).round().clamp(-8, 8) for w in model.module.weights]
+    return [x / 8 * (1 + torch.finfo(dtype).eps / 8) for x in whole]
+
+
+def trains_with_each_hook(job, clips):
+    results = {"weights": {}}
+    for dtype, hook in HOOKS.items():
+        model, optimizer = job.start(model=Weighted())
+        if job.fused and dtype == torch.float16:
+            model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        else:
+            model.register_comm_hook(None, hook)
+        for step in range(4):
+            optimizer.zero_grad()
+            if step == 2 and clips:  # the second pass adds to an average that was compressed
+                model(exact_in(dtype, job, model)).backward()
+            model(exact_in(dtype, job, model)).backward()
+            if step == 1 and clips:
+                results[f"grads {dtype}"] = [p.grad.clone() for p in model.parameters()]
+            if step == 3 and clips:
+                results[f"norm {dtype}"] = nn.utils.clip_grad_norm_(model.parameters(), 50) / 1e3
+            optimizer.step()
+        results["weights"][str(dtype)] = weights(model)
+        results[f"state {dtype}"] = saved_state(optimizer)
+    return results
+
+
+@settings()
+def test_each_hook_gives_what_it_gives_under_ddp(setting):
+    compare(trains_with_each_hook, setting, True)
+
+
+@settings(lambda setting: setting.shard)
+@pytest.mark.parametrize("overlap", ["update"])
+def test_hooks_work_with_the_other_schedules(setting, overlap):
+    compare(trains_with_each_hook, setting, False, world_size=4, overlap=overlap)
+
+
+def compresses_only_fp32(job):
+    net = Weighted().to(job.device)
+    net.weights[1] = nn.Parameter(net.weights[1].detach().half())
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+    model = job.wrap(net, optimizer)
+    inputs = [torch.full_like(w, 1 + 2**-9) for w in net.weights]  # exact in fp16, not in bf16
+    model(inputs).backward()
+    optimizer.step()
+    before, bytes_before = saved_state(optimizer), model._coordinator.layout.plan.gradient_bytes
+    model.register_comm_hook(dist.group.WORLD, default_hooks.bf16_compress_hook)
+    assert model._coordinator.layout.plan.gradient_bytes < 0.51 * bytes_before
+    assert_close(saved_state(optimizer), before, tolerance=0)
+    optimizer.zero_grad()
+    model(inputs).backward()
+    assert [w.grad.unique().item() for w in net.weights] == [1, 1 + 2**-9, 1, 1]
+
+    optimizer.zero_grad()
+    model([x * float("inf" if job.rank else 1) for x in inputs]).backward()
+    assert all(w.grad.isinf().all() for w in net.weights)  # as a GradScaler must find it
+
+
+@settings()
+def test_a_hook_may_come_late_and_leaves_16_bit_gradients_alone(setting):
+    run_fused(compresses_only_fp32, setting)
+
+
+def is_refused(job):
+    alone = [dist.new_group([rank]) for rank in range(2)][job.rank]
+    model, optimizer = job.start()
+    wrapped = default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook)
+    for state, hook, problem in [
+        (None, powerSGD_hook.powerSGD_hook, "the comm hook powerSGD_hook"),
+        (None, wrapped, "the comm hook fp16_compress_wrapper"),
+        ("bf16", default_hooks.bf16_compress_hook, "Pass None or the process group"),
+        (alone, default_hooks.bf16_compress_hook, "other ranks than the model's"),
+    ]:
+        with pytest.raises(fastdp.FastdpError, match=problem):
+            model.register_comm_hook(state, hook)
+    job.train(model, optimizer, 1)
+    with pytest.raises(fastdp.FastdpError, match="nothing for a comm hook to compress"):
+        averaged = fastdp.fuse(job.mlp(), averaging=fastdp.Averaging())
+        averaged.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    with pytest.raises(fastdp.FastdpError, match="Make the same calls"):
+        model.register_comm_hook(None, HOOKS[[torch.float16, torch.bfloat16][job.rank]])
+
+
+def test_other_hooks_and_groups_are_refused():
+    run_fused(is_refused, SETTINGS[0])
