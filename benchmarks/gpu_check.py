@@ -67,6 +67,8 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
         ["cmake", "--build", str(BUILD), "--target", "cuda_on_gpu", target],
     ]
     bench = [*python, "-m", "fastdp", "bench", "--against", "ddp", "--gpus", "0", "--model"]
+    tune = [*python, "-m", "fastdp", "bench", "--tune", "--gpus", "all", "--steps", "10"]
+    tune += ["--model", "many-small" if rehearse else "gpt2"]
     bandwidth = [
         ["cmake", "--build", str(BUILD), "--target", "bench_update"],
         [str(BUILD / "bench_update"), *(["--rounds", "1"] if rehearse else ["--gpu", "0"])],
@@ -105,6 +107,8 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
             {"FASTDP_TEST_SMALL": "1"},
         ),
         Stage("bandwidth", 200, bandwidth, by_default=False),
+        # Needs two GPUs or more. It is the measurement that the cost model's projection awaits.
+        Stage("schedules", BUDGET_SECONDS, [tune], by_default=False),
         suite("nccl"),
         suite("peer"),
     ]

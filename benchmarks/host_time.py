@@ -4,7 +4,8 @@
 
 The batch has two samples and the GPU is idle when a step starts, so the host never waits for it.
 One rank sets fastdp beside DDP and beside no wrapper at all. More ranks also set NCCL's two modes
-side by side. They may share one GPU, since the time that it takes is left out.
+and overlap="forward" side by side. They may share one GPU, since the time that it takes is left
+out.
 """
 
 import argparse
@@ -33,7 +34,8 @@ def contender(name, model_name):
         os.environ["FASTDP_NCCL_NONBLOCKING"] = str(int("non-blocking" in name))
         optimizer = torch.optim.AdamW(model.parameters())
         # Engines on one group would share a communicator, and so its mode.
-        return fastdp.fuse(model, optimizer, process_group=dist.new_group()), optimizer
+        group, overlap = dist.new_group(), "forward" if "forward" in name else None
+        return fastdp.fuse(model, optimizer, process_group=group, overlap=overlap), optimizer
     if name == "DDP":
         group = dist.new_group(backend="nccl")
         model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
@@ -52,6 +54,7 @@ def queuing_ms(model, optimizer, batch):
 
 def measure(rank, ranks):
     names = ["fastdp", "DDP", "no wrapper" if ranks == 1 else "fastdp, non-blocking NCCL"]
+    names += ['fastdp, overlap="forward"'] * (ranks > 1)
     medians = {}
     for model_name in NAMES:
         batch = tuple(tensor.cuda() for tensor in MODELS[model_name].batch(2))

@@ -4,7 +4,8 @@
                                [--overlap WHEN] [--chart F] [CASE ...]
 
 docs/performance.md has the method. `--link 1gbit` puts the two ranks in network namespaces joined
-at that rate, which needs root. Over a network the only peer is DDP.
+at that rate, which needs root. Over a network the only peer is DDP. benchmarks.link sets the
+schedules and 16-bit gradients side by side.
 """
 
 import argparse
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--transport", choices=["gloo"])
     parser.add_argument("--link", metavar="RATE", help="in tc's units; implies gloo")
     parser.add_argument("--shard", action="store_true", help="pass shard=True")
-    parser.add_argument("--overlap", choices=["none", "reduce", "update"])
+    parser.add_argument("--overlap", choices=["none", "reduce", "forward", "update"])
     parser.add_argument("--chart", metavar="F", help="also draw the whole steps in this file")
     args = parser.parse_args()
     if not set(args.cases) <= set(CASES) or args.steps < 1:

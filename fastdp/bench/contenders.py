@@ -76,7 +76,7 @@ def _adamw_for(model: nn.Module) -> Any:
     return AdamW if next(model.parameters()).dtype == torch.float32 else MasterAdamW
 
 
-def _wrapped_in_ddp(workload: Workload) -> nn.Module:
+def _wrapped_in_ddp(workload: Workload, **options: Any) -> nn.Module:
     model = copy.deepcopy(workload.model)
     if dist.get_world_size() == 1:  # nothing to reduce, so nobody would wrap it
         return model
@@ -85,7 +85,7 @@ def _wrapped_in_ddp(workload: Workload) -> nn.Module:
     has_unused = torch.tensor(any(p.grad is None for p in _trainable(trial)), dtype=torch.int32)
     dist.all_reduce(has_unused)
     return DistributedDataParallel(
-        model, gradient_as_bucket_view=True, find_unused_parameters=bool(has_unused)
+        model, gradient_as_bucket_view=True, find_unused_parameters=bool(has_unused), **options
     )
 
 
@@ -95,8 +95,8 @@ def with_fastdp(workload: Workload, **options: Any) -> Contender:
     return Contender(fuse(model, optimizer, **options), optimizer)
 
 
-def with_ddp(workload: Workload) -> Contender:
-    model = _wrapped_in_ddp(workload)
+def with_ddp(workload: Workload, **options: Any) -> Contender:
+    model = _wrapped_in_ddp(workload, **options)
     return Contender(model, _adamw_for(model)(_trainable(model), RATE, fused=True))
 
 

@@ -58,12 +58,19 @@ def back_to_back(step: Callable[[], object], device: torch.device) -> Turn:
 
 
 def race(
-    turns: Mapping[str, Turn], steps: int, on_turn: Callable[[], object] = lambda: None
+    turns: Mapping[str, Turn],
+    steps: int,
+    on_turn: Callable[[], object] = lambda: None,
+    warm_up: int | None = None,
 ) -> dict[str, Times]:
-    """Collective. Each has one turn to warm up, and a turn's times are its slowest rank's."""
-    names = list(turns)
+    """Collective. Each has one turn to warm up, and a turn's times are its slowest rank's.
+
+    `warm_up` shortens that turn to so many steps after its first.
+    """
+    names, lengths = list(turns), turn_lengths(steps)
+    lengths[0] = warm_up or lengths[0]
     times: dict[str, list[float]] = {name: [] for name in names}
-    for number, length in enumerate(turn_lengths(steps)):
+    for number, length in enumerate(lengths):
         first = number % len(names)  # so that none always inherits the same one's heap
         for name in names[first:] + names[:first]:
             randomness.seed(number * dist.get_world_size() + dist.get_rank())  # for dropout

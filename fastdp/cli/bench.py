@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fastdp.bench import formats, workload
+from fastdp.bench import formats, tune, workload
 from fastdp.bench.contenders import PEERS
 from fastdp.bench.measure import DTYPES, Job, measure
 from fastdp.bench.models import MODELS
@@ -41,6 +41,9 @@ def define(parser: argparse.ArgumentParser) -> None:
         "--against", metavar=",".join(PEERS), default="", help="time these too, in turns"
     )
     parser.add_argument(
+        "--tune", dest="tunes", action="store_true", help="find the fastest options of fastdp.fuse"
+    )
+    parser.add_argument(
         "--steps", metavar="N", type=count, default=30, help="timed steps of each (default: 30)"
     )
     parser.add_argument(
@@ -57,18 +60,27 @@ def run(
     dtype: str,
     forward_only: bool,
     against: str,
+    tunes: bool,
     steps: int,
     format_name: str,
 ) -> None:
+    if tunes and (forward_only or against or format_name == "dlbs"):
+        raise InputError(
+            "--tune compares fastdp's own ways to train. Leave out --forward-only, --against and "
+            "--format dlbs."
+        )
     workload.check(model)
     dtype = _one_of(DTYPES, _SHORT_DTYPES.get(dtype.lower(), dtype), "--dtype")
     peers = [_one_of(PEERS, name, "--against") for name in against.split(",") if name.strip()]
     job = Job(model, batch_size, dtype, forward_only, list(dict.fromkeys(peers)), steps)
     chosen = devices.choose(gpus, ranks, 0 if torch.cuda.device_count() else None, "The launcher")
     with _stdout_on_stderr():
-        result = run_on_ranks(functools.partial(measure, job), chosen, needs_group=True)
+        result = run_on_ranks(
+            functools.partial(tune.tune if tunes else measure, job), chosen, needs_group=True
+        )
     if result:
-        print(formats.FORMATS[format_name](result))
+        is_tuning_table = tunes and format_name == "table"
+        print((tune.table if is_tuning_table else formats.FORMATS[format_name])(result))
 
 
 def _one_of(choices: dict[str, Any], given: str, option: str) -> str:

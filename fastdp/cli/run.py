@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from fastdp import files
-from fastdp.cli import devices
+from fastdp.cli import devices, schedule
 from fastdp.cli.arguments import count
 from fastdp.dropin import settings
 from fastdp.errors import InputError
@@ -36,13 +36,9 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run-dir", metavar="D", type=Path, help="record statistics there, for fastdp diagnose"
     )
-    engine = parser.add_argument_group("the options of fastdp.fuse")
-    engine.add_argument("--transport", metavar="T", help="peer, nccl, gloo or auto")
-    engine.add_argument("--overlap", metavar="O", help="what runs during backward")
-    engine.add_argument("--bucket-cap-mb", metavar="MB", type=float, help="the size of a bucket")
+    engine = schedule.define_options(parser)
     engine.add_argument("--timeout", metavar="S", type=float, help="the longest wait for a rank")
     for flag, meaning in (
-        ("--shard", "split the optimizer's state and update among the ranks"),
         ("--forward-sync-buffers", "take rank 0's buffers before each forward pass"),
         ("--master-weights", "update bf16 and fp16 weights through an fp32 copy"),
     ):

@@ -6,13 +6,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fastdp import files
-from fastdp.cli import devices, net_files
+from fastdp.cli import devices, net_files, schedule
 from fastdp.cli.arguments import count
 from fastdp.cli.launch import run_on_ranks
+from fastdp.dropin.settings import check as check_options
 from fastdp.errors import InputError
 from fastdp.messages import warn
 from fastdp.monitor import diagnosis
@@ -39,7 +41,7 @@ class Job:
     snapshots: list[Path]
     run_dir: Path | None
     timing: bool
-    averaging: Averaging | None
+    fuse_options: dict[str, Any]
     tensorboard: bool
     layer_files: Sequence[Path]
     is_checked: bool
@@ -93,6 +95,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timing", action="store_true", help="print each layer's time, and the exposed allreduce"
     )
+    schedule.define_options(parser)
 
 
 def run(
@@ -110,7 +113,11 @@ def run(
     timing: bool,
     average_every: int | None,
     tensorboard: bool,
+    **chosen_schedule: Any,
 ) -> None:
+    options = {name: value for name, value in chosen_schedule.items() if value is not None}
+    options["averaging"] = Averaging(average_every) if average_every else None
+    check_options(options)
     if tensorboard and not run_dir:
         raise InputError("TensorBoard's files go into the run's folder. Pass --run-dir too.")
     if snapshot_path and weights:
@@ -140,11 +147,10 @@ def run(
     for path in [*snapshots[:1], *paths_in(config.weights)]:
         files.read(path, 0)
 
-    averaging = Averaging(average_every) if average_every else None
     is_checked = is_python or net_files.check_before_ranks(
         chosen, lambda: _trial_graphs(config, layer_files)
     )
-    job = Job(config, snapshots, run_dir, timing, averaging, tensorboard, layer_files, is_checked)
+    job = Job(config, snapshots, run_dir, timing, options, tensorboard, layer_files, is_checked)
     run_on_ranks(functools.partial(_train, job), chosen, handles_signals=True)
 
 
@@ -173,7 +179,7 @@ def _train(job: Job, rank: int, world_size: int, device: torch.device) -> None:
         net,
         job.run_dir,
         monitor={"destinations": destinations},
-        averaging=job.averaging,
+        **job.fuse_options,
     )
     for path in job.snapshots:
         try:

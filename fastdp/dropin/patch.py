@@ -62,9 +62,10 @@ def install(**options: Any) -> Installation:
     A model that fastdp cannot take gets torch's own, and a warning with the reason.
 
     Args:
-        options: `transport`, `shard`, `overlap`, `bucket_cap_mb`, `forward_sync_buffers`,
-            `master_weights`, `timeout` and `averaging`, as for `fuse`. They replace what the script
-            passes to DDP. `run_dir` records statistics there, for `fastdp diagnose`.
+        options: `transport`, `shard`, `overlap`, `compress`, `bucket_cap_mb`,
+            `forward_sync_buffers`, `master_weights`, `timeout` and `averaging`, as for `fuse`. They
+            replace what the script passes to DDP. `run_dir` records statistics there, for
+            `fastdp diagnose`.
     """
     return Installation(settings.variables_for(options))
 

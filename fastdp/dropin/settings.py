@@ -21,11 +21,17 @@ _DEFAULTS: dict[str, Any] = {
     "transport": "auto",
     "shard": None,
     "overlap": None,
+    "compress": None,
     "bucket_cap_mb": None,
     "forward_sync_buffers": True,
     "master_weights": True,
     "averaging": None,
 }
+
+
+def check(options: dict[str, Any]) -> None:
+    """Raises what `fuse` would raise for these values."""
+    Options(**{name: options.get(name, default) for name, default in _DEFAULTS.items()})
 
 
 def variables_for(options: dict[str, Any]) -> dict[str, str]:
@@ -37,7 +43,7 @@ def variables_for(options: dict[str, Any]) -> dict[str, str]:
             f"{', '.join(known)}."
         )
     given = {name: value for name, value in options.items() if value is not None}
-    Options(**{name: given.get(name, default) for name, default in _DEFAULTS.items()})
+    check(given)
     if "timeout" in given:
         given["timeout"] = timeout_seconds(given["timeout"])
     if "averaging" in given:

@@ -94,6 +94,12 @@ def _communication(found: Found, run: Run) -> tuple[str, str]:
     engine = run.first.start["engine"]
     hosts = {worker.start["environment"].get("host") for worker in run.workers.values()}
     change = "Send less often: raise the batch, accumulate, or use fastdp.Averaging"
+    in_shared_memory = engine.get("transport") == "peer" and not _on_gpu(run)
+    untried = []
+    if engine.get("overlap") not in ("forward", "update"):
+        untried.append('overlap="forward", which hides half of it under the next forward pass')
+    if not engine.get("compress"):
+        untried.append('compress="bf16", which sends fp32 gradients in 16 bits')
     if engine.get("transport") == "gloo" and len(hosts) == 1:
         change = 'Use shared memory: pass transport="peer" to fuse()'
     elif engine.get("averaging"):
@@ -102,6 +108,8 @@ def _communication(found: Found, run: Run) -> tuple[str, str]:
         change = (
             'Overlap it with backward (overlap="reduce", layer_wise_reduce), or raise the batch'
         )
+    elif untried and not in_shared_memory:
+        change = f"Try {', or '.join(untried)} (fastdp bench --tune measures the gain)"
     return "each step is communication that backward does not hide.", change
 
 
@@ -115,8 +123,9 @@ def _update(found: Found, run: Run) -> tuple[str, str]:
         change = f"Use SGD, Adam or AdamW, which fastdp fuses, in place of {printable(unfused[0])}"
     elif shares_gradients and not start["engine"].get("shard"):
         change = "Pass shard=True to fuse(), so that each rank updates only its share"
-    elif shares_gradients and _on_gpu(run):  # the time includes gathering the weights
-        change = 'Hide it under backward with overlap="update", or raise the batch size'
+    # The time includes gathering the weights.
+    elif shares_gradients and _on_gpu(run) and start["engine"].get("overlap") != "forward":
+        change = 'Hide it under the next forward pass with overlap="forward", or raise the batch'
     return "each step is the optimizer's update.", change
 
 

@@ -87,6 +87,7 @@ class Monitor:
             "world_size": ranks.size,
             "device": str(device),
             "engine": {key: model.stats()[key] for key in ("transport", "shard", "overlap")}
+            | ({"compress": compress} if (compress := model.stats()["compress"]) else {})
             | (
                 {"averaging": averager.settings.every} if (averager := coordinator.averager) else {}
             ),

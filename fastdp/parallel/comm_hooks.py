@@ -6,27 +6,21 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from fastdp import _C
 from fastdp.errors import InputError
 
-# By the names that fastdp's commands take.
-COMPRESSING_HOOKS = {
-    "bf16": default_hooks.bf16_compress_hook,
-    "fp16": default_hooks.fp16_compress_hook,
-}
 BUILTIN_HOOKS = {
     dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
     dist.BuiltinCommHookType.FP16_COMPRESS: default_hooks.fp16_compress_hook,
 }
-_COMPRESSIONS: dict[Callable[..., Any], _C.Compression] = {
-    default_hooks.allreduce_hook: _C.Compression.NONE,
-    default_hooks.bf16_compress_hook: _C.Compression.BFLOAT16,
-    default_hooks.fp16_compress_hook: _C.Compression.FLOAT16,
+_COMPRESSIONS: dict[Callable[..., Any], str | None] = {
+    default_hooks.allreduce_hook: None,
+    default_hooks.bf16_compress_hook: "bf16",
+    default_hooks.fp16_compress_hook: "fp16",
 }
 
 
-def compression_of(hook: object, state: object, group: dist.ProcessGroup | None) -> _C.Compression:
-    """`state` is the group over which torch would run the hook, and `group` the model's."""
+def compression_of(hook: object, state: object, group: dist.ProcessGroup | None) -> str | None:
+    """The hook as a value of fuse's `compress`. `group` is the model's."""
     name = getattr(hook, "__qualname__", None) or repr(hook)
     stock = next((known for known in _COMPRESSIONS if known is hook), None)
     if stock is None:

@@ -1,5 +1,6 @@
 """What happens around one model's forward pass, backward pass and optimizer step."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
-from fastdp.errors import FastdpError, InputError, TrainingError
+from fastdp.errors import FastdpError, TrainingError
 from fastdp.parallel import open_models
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.buffers import BufferSync
@@ -120,18 +121,16 @@ class Coordinator:
         if adopted := self.planner.adopt(optimizer):
             self._install(adopted)
 
-    def compress(self, compression: _C.Compression) -> None:
-        """Collective: from now on, the gradients of fp32 weights travel in that form."""
-        if self.averager and compression != _C.Compression.NONE:
-            raise InputError(
-                "with averaging, weights travel and gradients do not, so there is nothing for a "
-                "comm hook to compress. Remove one of the two."
-            )
-        if self.ranks.size > 1 and compression != self.backend.compression:
-            self.require_idle()
-            if self._early:
-                self._early.require_stepped("a comm hook came between backward() and step()")
-            self.planner.compress(compression)
+    def compress(self, compress: str | None) -> None:
+        """Collective: changes that option."""
+        options = dataclasses.replace(self.options, compress=compress)
+        if options == self.options:
+            return
+        self.require_idle()
+        if self._early:
+            self._early.require_stepped("a comm hook came between backward() and step()")
+        self.planner.replan_with(options)
+        self.options = options
 
     def _install(self, adopted: AdoptedOptimizer) -> None:
         adopted.install(self.step)

@@ -13,6 +13,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "transport": ("auto", "peer", "nccl", "gloo"),
     "shard": (None, True, False),
     "overlap": (None, "reduce", "none", "update", "forward"),
+    "compress": (None, "bf16", "fp16"),
     "forward_sync_buffers": (True, False),
     "master_weights": (True, False),
 }
@@ -63,6 +64,7 @@ class Options:
     averaging: Averaging | None
     init_sync: bool = True
     init_sync_buffers: bool = True
+    compress: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -86,4 +88,9 @@ class Options:
             raise InputError(
                 "with averaging, every rank updates all of its own weights, so nothing can be "
                 "sharded. Leave shard out."
+            )
+        if self.averaging and self.compress:
+            raise InputError(
+                "with averaging, weights travel and gradients do not, so there is nothing to "
+                "compress. Leave one of the two out."
             )

@@ -171,16 +171,15 @@ class Planner:
         if bool(self.layout.sharded) != allowed and self.backend.shard:
             self._replan(self.optimizers)
 
-    def compress(self, compression: _C.Compression) -> None:
-        self.layout.engine.barrier(_C.Operation.NEW_PLAN, self.layout.stream(), compression.value)
-        self.backend.compression = compression
+    def replan_with(self, options: Options) -> None:
+        self.options = self.backend.options = options
         self._replan(self.optimizers)
 
     def _replan(self, optimizers: list[AdoptedOptimizer]) -> None:
         """Changes nothing if the ranks refuse the new plan."""
         self.wait_for_weights()
         old = self.layout
-        old.engine.barrier(_C.Operation.NEW_PLAN, old.stream())
+        old.engine.barrier(_C.Operation.NEW_PLAN, old.stream(), self.backend.compression.value)
         parameters = self._validated(optimizers)
         are_averaged = not self.reducer.has_assigned_gradients()
         self.release()

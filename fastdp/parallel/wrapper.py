@@ -68,6 +68,7 @@ class DistributedDataParallel(TorchDDP):
         transport: str = "auto",
         shard: bool | None = None,
         overlap: str | None = None,
+        compress: str | None = None,
         master_weights: bool = True,
         timeout: float | timedelta | None = None,
         averaging: Averaging | None = None,
@@ -89,6 +90,7 @@ class DistributedDataParallel(TorchDDP):
             averaging,
             bool(init_sync),
             syncs_buffers,
+            compress,
         )
         device = arguments.device_of(module, device_ids, output_device)
         optimizers = arguments.optimizer_list(optimizer)
@@ -194,6 +196,7 @@ class DistributedDataParallel(TorchDDP):
             "transport": (coordinator.averager or coordinator).backend.transport,
             "shard": bool(layout.sharded),
             "overlap": coordinator.overlap,
+            "compress": coordinator.options.compress,
             "buckets": len(layout.buckets),
             "steps": coordinator.steps,
             "fused_steps": coordinator.fused_steps,
@@ -247,7 +250,7 @@ class DistributedDataParallel(TorchDDP):
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Takes torch's `bf16_compress_hook`, `fp16_compress_hook` or `allreduce_hook`.
 
-        With the first two, the gradients of fp32 weights travel in 16 bits. Call it on every rank.
+        They set fuse's option `compress`. Call it on every rank.
         """
         coordinator = self._open()
         coordinator.compress(comm_hooks.compression_of(hook, state, coordinator.ranks.group))
@@ -320,6 +323,7 @@ def fuse(
             By default, only on CPUs of one machine.
         overlap: What runs during backward: "reduce", "none", or "update" (the whole step).
             "forward" is like "reduce", and gathers the new weights under the next forward pass.
+        compress: "bf16" or "fp16", to send the gradients of fp32 weights in that type.
         master_weights: Whether bf16 and fp16 parameters are updated through an fp32 copy.
         timeout: The longest wait for another rank, in seconds. By default 30 minutes.
         averaging: Average the weights every few steps, and not the gradients at each.

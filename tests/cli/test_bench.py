@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastdp import cli
-from fastdp.bench import contenders
+from fastdp.bench import contenders, tune
 from tests.programs import TORCHRUN, python
 from tests.ranks import run
 
@@ -94,6 +94,29 @@ def test_the_table_for_inference(net):
     assert re.search(r"^ddp .* [\d.]+x +0\.0e\+00$", output, re.M)
 
 
+def test_tuning_races_each_schedule_once_and_sets_the_conditional_ones_apart(net):
+    words = ["--model", net, "--tune", "--steps", "2", "--format", "json"]
+    (status, output, error), other = run(as_rank, 2, words)
+    assert status == 0 and other[:2] == (0, ""), error
+    result = json.loads(output)
+    rows = result["schedules"]
+    assert [row["options"] for row in rows[:3]] == [
+        {},
+        {"shard": False},
+        {"shard": False, "overlap": "none"},
+    ]
+    assert {"transport": "gloo", "overlap": "forward"} in [row["options"] for row in rows]
+    assert rows[0]["gain"] == 1 and rows[0]["held_bytes"] > 0
+    for row in rows:
+        is_conditional = row["options"].get("overlap") == "update" or "compress" in row["options"]
+        assert bool(row["caveats"]) == is_conditional
+
+    rows[-1]["gain"], rows[1]["gain"], result["best"] = 9, 1.5, 1
+    plain, conditional, verdict = tune.table(result).split("\n\n")[1:]
+    assert "compress" not in plain and 'compress="bf16"  [changes the numbers' in conditional
+    assert "1.50x" in verdict and verdict.endswith("= fastdp.fuse(model, optimizer, shard=False)")
+
+
 def ddp_that_does_not_average():
     contenders.DistributedDataParallel = lambda model, **_: model
 
@@ -113,6 +136,7 @@ def test_a_peer_with_other_weights_fails_the_run(net, dtype):
         ("--model missing.py", "missing.py"),
         ("--model mlp --dtype int8", "--dtype takes float32, bfloat16, float16"),
         ("--model mlp --against fsdp", "fsdp2"),
+        ("--model mlp --tune", "--tune compares fastdp's own"),
         ("--model mlp --gpus 99", "--gpus"),
     ],
 )

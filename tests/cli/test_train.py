@@ -1,5 +1,6 @@
 """`fastdp train`: in this process where one rank will do, and else as people start it."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from fastdp import cli
 from fastdp.cli import devices
 from fastdp.cli import train as command
 from fastdp.solver.checkpoint import archive
+from tests.ranks import run
 from tests.solver import nets
 
 ROOT = Path(__file__).parents[2]
@@ -75,6 +77,25 @@ def test_net_beside_the_solver_file_comes_before_one_in_the_working_directory():
     assert_reached_caffes_weights()
 
 
+def test_a_schedule_reaches_the_engine():
+    schedule = "--transport", "gloo", "--overlap", "forward", "--compress", "fp16"
+    run(_trains_as_rank, 2, os.getcwd(), schedule)
+    start = json.loads(Path("run/stats.jsonl").read_text().splitlines()[0])
+    assert start["engine"] == {
+        "transport": "gloo",
+        "shard": True,
+        "overlap": "forward",
+        "compress": "fp16",
+    }
+
+
+def _trains_as_rank(rank, size, folder, options):
+    os.chdir(folder)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    assert train("--ranks", size, "--run-dir", "run", *options) == 0
+
+
 def test_caffes_files_and_another_net():
     stem = nets.DATA / "caffe_snapshots" / f"{CASE}_iter_13"
     options = "--set", "net=lenet.prototxt", "--net", NET
@@ -97,6 +118,8 @@ def test_caffes_files_and_another_net():
         (["--ranks", 2, "--snapshot", "absent"], "Cannot read absent"),
         (["--ranks", 2, "--weights", "absent"], "Cannot read absent"),
         (["--snapshot", "a", "--weights", "b"], "not both"),
+        (["--ranks", 2, "--compress", "int8"], "compress is 'int8'. Pass one of"),
+        (["--ranks", 2, "--average-every", 2, "--compress", "bf16"], "nothing to compress"),
         (["--net", nets.__file__], "defines no function net"),
     ],
 )

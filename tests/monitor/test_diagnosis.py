@@ -83,6 +83,14 @@ def test_communication(tmp_path, diagnose, slow):
     found = diagnose()
     assert found["bottleneck"] == "communication" and 'transport="peer"' in found["advice"]
 
+    # The same run, had its ranks been on two machines.
+    lines = [json.loads(line) for line in (tmp_path / "stats.jsonl").read_text().splitlines()]
+    for number, line in enumerate(lines):
+        line.get("environment", {})["host"] = f"host{number}"
+    (tmp_path / "stats.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    advice = diagnose()["advice"]
+    assert all(words in advice for words in ('overlap="forward"', 'compress="bf16"', "--tune"))
+
 
 def test_averaging_is_not_taken_for_the_update(tmp_path, diagnose):
     averaging = fastdp.Averaging(1)

@@ -63,7 +63,7 @@ def test_each_hook_gives_what_it_gives_under_ddp(setting):
 
 
 @settings(lambda setting: setting.shard)
-@pytest.mark.parametrize("overlap", ["update"])
+@pytest.mark.parametrize("overlap", ["update", "forward"])
 def test_hooks_work_with_the_other_schedules(setting, overlap):
     compare(trains_with_each_hook, setting, False, world_size=4, overlap=overlap)
 
@@ -107,7 +107,7 @@ def is_refused(job):
         with pytest.raises(fastdp.FastdpError, match=problem):
             model.register_comm_hook(state, hook)
     job.train(model, optimizer, 1)
-    with pytest.raises(fastdp.FastdpError, match="nothing for a comm hook to compress"):
+    with pytest.raises(fastdp.FastdpError, match="nothing to compress"):
         averaged = fastdp.fuse(job.mlp(), averaging=fastdp.Averaging())
         averaged.register_comm_hook(None, default_hooks.bf16_compress_hook)
     with pytest.raises(fastdp.FastdpError, match="Make the same calls"):

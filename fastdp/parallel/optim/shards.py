@@ -52,8 +52,8 @@ class StateShards:
     def _fetch(self, number: int, owner: int) -> Tensor:
         """The owner's shard of that bucket's state. Collective only if no server could start.
 
-        Once our own update has finished, so has every owner's, since it sent us its weights. And no
-        owner's next update can start without us.
+        Once the new weights have arrived, every owner's update has finished. And no owner's next
+        update can start without us.
         """
         layout = self._layout
         transport, bucket = layout.transport, layout.buckets[number]
@@ -62,6 +62,8 @@ class StateShards:
             require_intact(layout)
             return _shard(transport.state_of(owner), bucket)
         if self._fetched_bucket != number:
+            if gathering := layout.engine.gathering:
+                layout.engine.wait_for_weights(len(gathering), layout.stream())
             require_intact(layout)
             self._fetched_bucket, self._fetched = number, {}
         if owner not in self._fetched:

@@ -23,6 +23,11 @@ _CANDIDATES = {
     ("cuda", "nccl"): ("nccl",),
     ("cuda", "peer"): ("peer", "nccl"),
 }
+_COMPRESSIONS = {
+    None: _C.Compression.NONE,
+    "bf16": _C.Compression.BFLOAT16,
+    "fp16": _C.Compression.FLOAT16,
+}
 # Shared memory has no cost per bucket, and a small one is packed while it is still in the cache.
 _SHARED_MEMORY_BUCKET_MB = 1
 _COLLECTIVE_BUCKET_MB = 25
@@ -94,7 +99,6 @@ class Backend:
             "as asked" if options.transport != "auto" else f"the default on {device.type}"
         )
         self.stream = torch_compat.stream_getter(device)
-        self.compression = _C.Compression.NONE  # for the next plan
         self._can_serve = True
 
     @property
@@ -107,6 +111,10 @@ class Backend:
         by_default = self.in_shared_memory or self.options.overlap == "forward"
         wanted = by_default if self.options.shard is None else self.options.shard
         return bool(wanted) and self.ranks.size > 1
+
+    @property
+    def compression(self) -> _C.Compression:
+        return _COMPRESSIONS[self.options.compress]
 
     @property
     def bucket_cap_bytes(self) -> int:

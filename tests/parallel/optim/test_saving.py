@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import AdamW
 
+from fastdp.parallel.cluster.gloo import GlooCommunicator
 from tests.twins import (
     SETTINGS,
     assert_close,
@@ -142,6 +143,23 @@ def rank_0_saves_alone(job):
 @settings()
 def test_one_rank_may_save_alone(setting):
     compare(rank_0_saves_alone, setting, world_size=3)
+
+
+def saves_while_an_owner_is_still_updating(job):
+    if job.fused and job.rank == 1:
+        gather = GlooCommunicator.all_gather
+
+        def slowly(self, data):  # holds up the updates of the buckets that come after this one
+            gather(self, data)
+            time.sleep(0.05)
+
+        GlooCommunicator.all_gather = slowly
+    return rank_0_saves_alone(job)
+
+
+@settings(lambda setting: not setting.lone_reads)
+def test_a_save_waits_for_the_updates_that_step_left_pending(setting):
+    compare(saves_while_an_owner_is_still_updating, setting, world_size=3, overlap="forward")
 
 
 def saves_after_the_others_left(job):
