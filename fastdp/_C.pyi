@@ -35,7 +35,15 @@ class Role(Enum):
 
 class ParameterSpec:
     def __init__(
-        self, name: str, count: int, dtype: DType, role: Role, states: int, compared: bool = True
+        self,
+        name: str,
+        count: int,
+        dtype: DType,
+        role: Role,
+        states: int,
+        compared: bool = True,
+        optimizer: int = -1,
+        cost: float = 0.0,
     ) -> None: ...
 
 class Piece:
@@ -47,6 +55,7 @@ class Piece:
 class Placement:
     bucket: int
     offset: int
+    owner: int
     pieces: list[Piece]
 
 class Bucket:
@@ -134,6 +143,12 @@ class Rule(Enum):
     CAFFE_RMSPROP = ...
     CAFFE_ADADELTA = ...
     CAFFE_ADAM = ...
+    OWN_STEP = ...
+
+class Stage(Enum):
+    WHOLE = ...
+    GRADIENTS_TO_OWNERS = ...
+    WEIGHTS_TO_REPLICAS = ...
 
 class Hyper:
     def __init__(
@@ -154,6 +169,8 @@ class Hyper:
     ) -> None: ...
 
 class Step:
+    stage: Stage
+    settings: list[tuple[str, int]]
     is_local: bool
     leaves_gathering: bool
     def __init__(
@@ -192,7 +209,7 @@ class Engine:
     def average(self, arrays: Sequence[int], stream: int, /) -> None: ...
     def step(self, step: Step, stream: int, lists_unequal: bool = False) -> list[int]: ...
     def read_gradient(self, parameter: int, to: int, stream: int, /) -> None: ...
-    def sum_squares(self, table: int, stream: int, /) -> None: ...
+    def sum_squares(self, table: int, stream: int, weights: bool = False) -> None: ...
     def broadcast_buffers(
         self, data: int, size: int, layout: BufferLayout, stream: int, /
     ) -> None: ...
@@ -242,6 +259,7 @@ class UpdateList:
     has_candidates: bool
     def __init__(self, table: ParameterTable, members: Sequence[tuple[int, int]]) -> None: ...
     def forget_state(self) -> None: ...
+    def use_rates(self, rates: int, /) -> None: ...
     def add_updates(
         self,
         step: Step,

@@ -1,13 +1,13 @@
 """Tensors as the kernels see them: one dense run of elements in the parameter's own order."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdp import _C
+from fastdp import _C, torch_compat
 
 NATIVE_DTYPES = {
     torch.float32: _C.DType.FLOAT32,
@@ -68,6 +68,16 @@ def conformed(tensor: Tensor, weight: Tensor, dtype: torch.dtype | None = None) 
     ):
         return tensor
     return empty_as(weight, dtype).copy_(tensor)
+
+
+def norms_of(tensors: Sequence[Tensor]) -> Tensor:
+    """Their 2-norms, in one fp32 vector."""
+    norms: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):  # one launch for each
+        alike = {i: tensor for i, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        found = torch_compat.foreach_norm([*alike.values()], 2, torch.float32)
+        norms.update(zip(alike, found, strict=True))
+    return torch.stack([norms[i] for i in range(len(tensors))])
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -249,7 +249,7 @@ def intercept_data_loaders(
 
 # With this attribute true, a GradScaler leaves unscaling and skipping to the optimizer's `step`.
 HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
-# What SGD's and Adam's `step` call on the optimizer, besides `step` itself.
+# What the `step` of torch's optimizers calls on the optimizer, besides `step` itself.
 STEP_HELPERS = ("_init_group",)
 
 
@@ -274,6 +274,10 @@ def without_step_hooks(step: Any) -> Any:
 def steps_in_progress() -> int:
     """How many optimizers' `step` calls this thread is inside."""
     return sum(frame.f_code is _STEP_HOOK_CODE for frame, _ in traceback.walk_stack(None))
+
+
+def make_last_step_pre_hook(optimizer: Optimizer, handle: Any) -> None:
+    optimizer._optimizer_step_pre_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
 
 
 def prepend_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:

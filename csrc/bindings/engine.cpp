@@ -14,7 +14,13 @@ void bind_step(py::module_& module) {
       .value("CAFFE_ADAGRAD", Rule::kCaffeAdaGrad)
       .value("CAFFE_RMSPROP", Rule::kCaffeRmsProp)
       .value("CAFFE_ADADELTA", Rule::kCaffeAdaDelta)
-      .value("CAFFE_ADAM", Rule::kCaffeAdam);
+      .value("CAFFE_ADAM", Rule::kCaffeAdam)
+      .value("OWN_STEP", Rule::kOwnStep);
+
+  py::enum_<Stage>(module, "Stage")
+      .value("WHOLE", Stage::kWhole)
+      .value("GRADIENTS_TO_OWNERS", Stage::kGradientsToOwners)
+      .value("WEIGHTS_TO_REPLICAS", Stage::kWeightsToReplicas);
 
   py::class_<Hyper>(module, "Hyper")
       .def(py::init<Rule, double, double, double, double, double, double, bool, bool, bool, bool,
@@ -34,7 +40,9 @@ void bind_step(py::module_& module) {
            "optimizer"_a = 0, "groups"_a = py::list(), "settings"_a = py::list(),
            "compares_all_weights"_a = false)
       .def_readwrite("leaves_gathering", &Step::leaves_gathering)
-      .def_readwrite("is_local", &Step::is_local);
+      .def_readwrite("is_local", &Step::is_local)
+      .def_readwrite("settings", &Step::settings)
+      .def_readwrite("stage", &Step::stage);
 
   py::class_<BufferLayout>(module, "BufferLayout")
       .def(py::init<std::vector<std::string>, uint64_t, int>(), "names"_a, "digest"_a,
@@ -96,10 +104,10 @@ void bind_engine(py::module_& module) {
           WithoutGil())
       .def(
           "sum_squares",
-          [](Engine& self, Address table, Stream stream) {
-            self.sum_squares(pointer<double>(table), stream);
+          [](Engine& self, Address table, Stream stream, bool weights) {
+            self.sum_squares(pointer<double>(table), stream, weights);
           },
-          WithoutGil())
+          "table"_a, "stream"_a, "weights"_a = false, WithoutGil())
       .def(
           "broadcast_buffers",
           [](Engine& self, Address data, int64_t bytes, const BufferLayout& layout, Stream stream) {

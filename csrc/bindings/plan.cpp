@@ -26,8 +26,9 @@ void bind_plan(py::module_& module) {
       .value("SHARDED", Role::kSharded);
 
   py::class_<ParameterSpec>(module, "ParameterSpec")
-      .def(py::init<std::string, int64_t, DType, Role, int, bool>(), "name"_a, "count"_a, "dtype"_a,
-           "role"_a, "states"_a, "compared"_a = true);
+      .def(py::init<std::string, int64_t, DType, Role, int, bool, int, double>(), "name"_a,
+           "count"_a, "dtype"_a, "role"_a, "states"_a, "compared"_a = true, "optimizer"_a = -1,
+           "cost"_a = 0.0);
 
   py::class_<Piece>(module, "Piece")
       .def_readonly("owner", &Piece::owner)
@@ -38,6 +39,7 @@ void bind_plan(py::module_& module) {
   py::class_<Placement>(module, "Placement")
       .def_readonly("bucket", &Placement::bucket)
       .def_readonly("offset", &Placement::offset)
+      .def_readonly("owner", &Placement::owner)
       .def_readonly("pieces", &Placement::pieces);
 
   py::class_<Bucket>(module, "Bucket")

@@ -23,6 +23,11 @@ class UpdateList {
     for (Member& member : members_) member.state.reset();
   }
 
+  // From now on, member i multiplies its rate by the device's rates[i].
+  void use_rates(Address rates) {
+    for (size_t i = 0; i < members_.size(); ++i) members_[i].rate = pointer<float>(rates) + i;
+  }
+
   // Adds an update for each parameter that has a gradient, and returns those parameters.
   // `bind(index, group)` gives the addresses of its state. `resolve(index)` gives the address of a
   // gradient that is in `irregular` or is not plain, or 0 if the transport's average is current.
@@ -78,6 +83,7 @@ class UpdateList {
     int parameter;
     int group;
     std::optional<StateAddresses> state;
+    const float* rate = nullptr;
   };
 
   static void add(Step& step, Member& member, int first_group, Address gradient,
@@ -89,7 +95,8 @@ class UpdateList {
                             pointer<char>(gradient),
                             pointer<float>(count),
                             pointer<float>(master),
-                            {pointer<char>(first), pointer<char>(second), pointer<char>(third)}});
+                            {pointer<char>(first), pointer<char>(second), pointer<char>(third)},
+                            member.rate});
   }
 
   std::shared_ptr<ParameterTable> table_;
@@ -104,6 +111,7 @@ void bind_update_list(py::module_& module) {
       .def(py::init<std::shared_ptr<ParameterTable>, const std::vector<std::pair<int, int>>&>(),
            "table"_a, "members"_a)
       .def("forget_state", &UpdateList::forget_state)
+      .def("use_rates", &UpdateList::use_rates)
       .def("add_updates", &UpdateList::add_updates)
       .def("add_candidates", &UpdateList::add_candidates)
       .def("drop_unconsumed", &UpdateList::drop_unconsumed)

@@ -73,41 +73,43 @@ void Engine::read_gradient(int parameter, char* to, Stream stream) {
   });
 }
 
-void Engine::sum_squares_of(int owner, double* row) {
-  device_->zero(row, plan_->size() * sizeof(double));
+void Engine::sum_squares_of(int owner, double* row, bool weights) {
+  device_->zero(row, (1 + weights) * plan_->size() * sizeof(double));
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     std::vector<SquaresTask> tasks;
     for (const int parameter : bucketed_) {
       const ParameterSpec& spec = plan_->parameters[parameter];
       if (spec.role == Role::kSharded && spec.dtype == dtype) {
         work_.square(parameter, owner, row + parameter, tasks);
+        double* out = row + plan_->size() + parameter;
+        if (weights) work_.square_weight(parameter, owner, weights_[parameter], out, tasks);
       }
     }
     if (!tasks.empty()) device_->sum_squares(dtype, tasks);
   }
 }
 
-void Engine::sum_squares(double* table, Stream stream) {
+void Engine::sum_squares(double* table, Stream stream, bool weights) {
   guarded(false, [&] {
     if (!transport_) throw InputError("a single rank has no shards");
-    const int64_t count = plan_->size();
+    const int64_t count = (1 + weights) * plan_->size();
     device_->follow(stream);
     if (OneSided* peers = transport_->one_sided()) {
       using Clock = std::chrono::steady_clock;
       const auto start = Clock::now();
-      sum_squares_of(work_.rank, table + work_.rank * count);
-      peers->publish_squares(table + work_.rank * count);
+      sum_squares_of(work_.rank, table + work_.rank * count, weights);
+      peers->publish_squares(table + work_.rank * count, weights);
       // The others may not be taking a norm at all. Wait about as long as one row takes to compute.
       const auto deadline = Clock::now() + (Clock::now() - start) + std::chrono::microseconds(200);
       for (int owner = 0; owner < plan_->ranks; ++owner) {
         double* row = table + owner * count;
-        if (owner != work_.rank && !peers->fetch_squares(owner, row, deadline)) {
-          sum_squares_of(owner, row);
+        if (owner != work_.rank && !peers->fetch_squares(owner, row, weights, deadline)) {
+          sum_squares_of(owner, row, weights);
         }
       }
     } else {
-      agreement_->on({Operation::kNorms});
-      sum_squares_of(work_.rank, reinterpret_cast<double*>(transport_->report()));
+      agreement_->on({Operation::kNorms, weights});
+      sum_squares_of(work_.rank, reinterpret_cast<double*>(transport_->report()), weights);
       transport_->exchange(count, [&](const Board& board, int64_t) {
         device_->copy(table, board.words, plan_->ranks * count * sizeof(double));
       });

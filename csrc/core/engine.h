@@ -63,8 +63,9 @@ class Engine {
   // the transport is one-sided.
   void read_gradient(int parameter, char* to, Stream stream);
   // Fills a table of ranks x parameters, whose columns add up to each sharded parameter's sum of
-  // squares, without its pending factor.
-  void sum_squares(double* table, Stream stream);
+  // squares, without its pending factor. With `weights` each row is twice as long, and goes on with
+  // the same for the weights, which must not change again before the next reduction.
+  void sum_squares(double* table, Stream stream, bool weights = false);
 
   // Collective: rank 0's bytes replace the others'.
   void broadcast_buffers(char* data, int64_t bytes, const BufferLayout& layout, Stream stream);
@@ -107,11 +108,12 @@ class Engine {
   std::vector<const Bucket*> sharded_buckets(const std::vector<Update>& updates) const;
   std::vector<Extent> weights_to_compare(const Step& step) const;
   void compare_edited_gradients(const Step& step);
+  void hand_over(const std::vector<Update>& updates, Stream stream);
   void apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates);
   void start_updates(const std::vector<Hyper>& groups, const std::vector<Update>& updates);
   void apply_and_leave_gathering(const Step& step, Stream stream);
 
-  void sum_squares_of(int owner, double* row);
+  void sum_squares_of(int owner, double* row, bool weights);
 
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Device> device_;

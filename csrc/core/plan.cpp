@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "core/error.h"
@@ -14,22 +15,108 @@ constexpr int64_t kFirstBucketBytes = 1 << 20;
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
+int64_t padded_count(const ParameterSpec& spec) {
+  return round_up(spec.count, kAlignment / size_of(spec.dtype));
+}
+
+int64_t largest(const std::vector<int64_t>& counts) {
+  return *std::max_element(counts.begin(), counts.end());
+}
+
+// Optimizers step one after another, so each is balanced by itself. The costliest tensor goes
+// first, to the least busy rank among those that are within their share of the elements. So no
+// rank keeps more state than its share and one tensor.
+std::vector<Placement> choose_owners(const std::vector<ParameterSpec>& specs, int ranks) {
+  if (ranks < 1) throw InputError(text("a plan needs at least one rank, not ", ranks));
+  std::map<int, std::vector<int>> by_optimizer;
+  for (int index = static_cast<int>(specs.size()) - 1; index >= 0; --index) {
+    const ParameterSpec& spec = specs[index];
+    if (spec.role == Role::kSharded && spec.optimizer >= 0) {
+      by_optimizer[spec.optimizer].push_back(index);
+    }
+  }
+  std::vector<Placement> placements(specs.size());
+  for (auto& [optimizer, indices] : by_optimizer) {
+    // Stable, so that equal layers take turns, and the shards of a bucket fill evenly.
+    std::stable_sort(indices.begin(), indices.end(),
+                     [&](int a, int b) { return specs[a].cost > specs[b].cost; });
+    int64_t total = 0;
+    for (const int index : indices) total += specs[index].count;
+    std::vector<double> costs(ranks);
+    std::vector<int64_t> counts(ranks);
+    const auto load = [&](int rank) {
+      return std::pair(counts[rank] > total / ranks, costs[rank]);
+    };
+    for (const int index : indices) {
+      int& owner = placements[index].owner = 0;
+      for (int rank = 1; rank < ranks; ++rank) {
+        if (load(rank) < load(owner)) owner = rank;
+      }
+      costs[owner] += specs[index].cost;
+      counts[owner] += specs[index].count;
+    }
+  }
+  return placements;
+}
+
+// Says where a run of whole tensors may be cut into buckets. Every shard of a bucket is as long as
+// its longest, so a cut can add padding. The cuts of a run add at most an eighth to its size.
+class PaddingBudget {
+ public:
+  explicit PaddingBudget(int ranks) : in_bucket_(ranks), to_come_(ranks) {}
+
+  void expect(int owner, int64_t count) {
+    to_come_[owner] += count;
+    left_ = std::max(left_, to_come_[owner] + to_come_[owner] / 8);
+  }
+
+  void add(int owner, int64_t count) {
+    to_come_[owner] -= count;
+    in_bucket_[owner] += count;
+  }
+
+  bool try_to_cut() {
+    if (largest(in_bucket_) + largest(to_come_) > left_) return false;
+    left_ -= largest(in_bucket_);
+    in_bucket_.assign(in_bucket_.size(), 0);
+    return true;
+  }
+
+ private:
+  std::vector<int64_t> in_bucket_, to_come_;  // elements, by owner
+  int64_t left_ = 0;                          // elements that the shards to come may have
+};
+
 // Backward reaches the last parameter first, so buckets fill from the end. A bucket leaves when
 // its lowest parameter is ready, which gives the order.
-std::vector<Bucket> fill_buckets(const std::vector<ParameterSpec>& specs, int64_t cap_bytes) {
+std::vector<Bucket> fill_buckets(const std::vector<ParameterSpec>& specs,
+                                 const std::vector<Placement>& placements, int ranks,
+                                 int64_t cap_bytes) {
+  using Kind = std::tuple<DType, Role, int>;
+  const auto kind_of = [](const ParameterSpec& s) { return Kind{s.dtype, s.role, s.optimizer}; };
+  std::map<Kind, PaddingBudget> budgets;
+  for (size_t index = 0; index < specs.size(); ++index) {
+    if (placements[index].owner < 0) continue;
+    PaddingBudget& budget = budgets.try_emplace(kind_of(specs[index]), ranks).first->second;
+    budget.expect(placements[index].owner, padded_count(specs[index]));
+  }
+
   std::vector<Bucket> buckets;
-  std::map<std::pair<DType, Role>, size_t> open;
+  std::map<Kind, size_t> open;
   for (int index = static_cast<int>(specs.size()) - 1; index >= 0; --index) {
     const ParameterSpec& spec = specs[index];
     if (spec.role != Role::kReplicated && spec.role != Role::kSharded) continue;
     if (spec.dtype == DType::kByte) throw InputError(text(spec.name, " is not floating-point"));
-    const auto [entry, is_new] = open.try_emplace({spec.dtype, spec.role}, buckets.size());
+    const auto [entry, is_new] = open.try_emplace(kind_of(spec), buckets.size());
     if (is_new) buckets.push_back({spec.dtype, spec.role == Role::kSharded, {}});
     Bucket& bucket = buckets[entry->second];
     bucket.parameters.push_back(index);
     bucket.count += spec.count;
     const int64_t cap = entry->second == 0 ? std::min(cap_bytes, kFirstBucketBytes) : cap_bytes;
-    if (bucket.bytes() >= cap) open.erase(entry);
+    const int owner = placements[index].owner;
+    PaddingBudget* budget = owner < 0 ? nullptr : &budgets.at(kind_of(spec));
+    if (budget) budget->add(owner, padded_count(spec));
+    if (bucket.bytes() >= cap && (!budget || budget->try_to_cut())) open.erase(entry);
   }
   std::sort(buckets.begin(), buckets.end(), [](const Bucket& a, const Bucket& b) {
     return a.parameters.back() > b.parameters.back();
@@ -54,31 +141,35 @@ Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes
     : parameters(std::move(specs)),
       ranks(ranks),
       master_weights(master_weights),
-      placements(parameters.size()),
-      buckets(fill_buckets(parameters, bucket_cap_bytes)) {
-  if (ranks < 1) throw InputError(text("a plan needs at least one rank, not ", ranks));
+      placements(choose_owners(parameters, ranks)),
+      buckets(fill_buckets(parameters, placements, ranks, bucket_cap_bytes)) {
   for (size_t b = 0; b < buckets.size(); ++b) {
     Bucket& bucket = buckets[b];
     const int64_t unit = kAlignment / size_of(bucket.dtype);
-    int64_t end = 0;
+    // Parameters are laid end to end: in each owner's shard if they are whole, else in the bucket.
+    const bool whole = placements[bucket.parameters.front()].owner >= 0;
+    std::vector<int64_t> ends(whole ? ranks : 1);
     int states = 0;
     for (const int index : bucket.parameters) {
-      placements[index] = {static_cast<int>(b), end, {}};
-      end += round_up(parameters[index].count, unit);
+      int64_t& end = ends[whole ? placements[index].owner : 0];
+      placements[index].bucket = static_cast<int>(b);
+      placements[index].offset = std::exchange(end, end + padded_count(parameters[index]));
       states = std::max(states, parameters[index].states);
     }
     // Never empty, so that no transport has to move zero bytes.
-    bucket.count = round_up(std::max<int64_t>(end, 1), unit * ranks);
+    bucket.count = round_up(std::max<int64_t>(largest(ends) * ends.size(), 1), unit * ranks);
     bucket.shard_count = bucket.count / ranks;
     for (const int index : bucket.parameters) {
-      placements[index].pieces =
-          cut_into_pieces(placements[index].offset, parameters[index].count, bucket.shard_count);
+      Placement& placement = placements[index];
+      if (whole) placement.offset += placement.owner * bucket.shard_count;
+      placement.pieces =
+          cut_into_pieces(placement.offset, parameters[index].count, bucket.shard_count);
     }
     if (bucket.dtype == DType::kFloat32) bucket.compression = compression;
     bucket.gradient_offset = gradient_bytes;
     gradient_bytes += round_up(bucket.gradient_bytes(), kAlignment);
     if (!bucket.sharded) continue;
-    bucket.planes = states + has_master(bucket.dtype);
+    bucket.planes = whole ? 0 : states + has_master(bucket.dtype);
     bucket.plane_bytes = bucket.shard_count * size_of(state_dtype(bucket.dtype));
     bucket.weight_offset = std::exchange(weight_bytes, weight_bytes + bucket.bytes());
     bucket.state_offset =

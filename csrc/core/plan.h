@@ -6,6 +6,10 @@
 // A piece is the part of one parameter that lies in one shard. Parameters and shards both start on
 // 256-byte boundaries, so pieces do too. Compressed gradients have the same places at half the
 // size.
+//
+// An optimizer that runs its own step needs whole tensors, so each of its parameters is one piece:
+//
+//   bucket   | parameter 2 .| 0 ....| parameter 1          | parameter 3 ..........|
 #pragma once
 
 #include <cstdint>
@@ -32,6 +36,9 @@ struct ParameterSpec {
   Role role;
   int states;            // values per element that its rule keeps; matters only if sharded
   bool compared = true;  // false if the model itself writes to it, differently on each rank
+  // For a sharded parameter that must have one owner: which optimizer steps it, and at what cost.
+  int optimizer = -1;
+  double cost = 0;
 };
 
 struct Piece {
@@ -45,6 +52,7 @@ struct Placement {
   int bucket = -1;     // none for local and watched parameters
   int64_t offset = 0;  // elements from the start of the bucket
   std::vector<Piece> pieces;
+  int owner = -1;  // of all of it, if it has an optimizer in its spec
 };
 
 struct Bucket {

@@ -14,6 +14,9 @@ enum class Overlap {
   kUpdate,  // each leaves, is updated and comes back when it is full
 };
 
+// A step under Rule::kOwnStep is given to the engine twice, before and after the caller's work.
+enum class Stage { kWhole, kGradientsToOwners, kWeightsToReplicas };
+
 struct Step {
   uint64_t optimizer = 0;  // which one, to compare across ranks
   std::vector<Hyper> groups;
@@ -22,6 +25,7 @@ struct Step {
   bool compares_all_weights = false;   // and not just the part whose turn it is
   bool leaves_gathering = false;       // see Engine::wait_for_weights
   bool is_local = false;               // some ranks take no part, so nothing is compared or sharded
+  Stage stage = Stage::kWhole;
 };
 
 struct Reduction {

@@ -16,13 +16,14 @@ void Engine::step(const Step& step, Stream stream, std::vector<int>* unequal) {
     validate(step);
     require_whole_weights();
     device_->follow(stream);
-    if (transport_ && !step.is_local) {
+    if (transport_ && !step.is_local && step.stage != Stage::kWeightsToReplicas) {
       open_step({Operation::kStep, step.optimizer}, step, unequal);
       transport_->wait();
       if (unequal && !unequal->empty()) return;
       compare_edited_gradients(step);
       ++steps_;
     }
+    if (step.stage == Stage::kGradientsToOwners) return hand_over(step.updates, stream);
     if (step.leaves_gathering && transport_) return apply_and_leave_gathering(step, stream);
     apply(step.groups, step.updates);
     device_->lead(stream);
@@ -37,7 +38,9 @@ void Engine::validate(const Step& step) const {
   for (const Update& update : step.updates) {
     const ParameterSpec& spec = plan_->parameters.at(update.parameter);
     const bool fits = step.groups.at(update.group).states() <= spec.states && !step.is_local;
-    if (spec.dtype == DType::kByte || (spec.role == Role::kSharded && !fits)) {
+    const bool has_owner = plan_->placements[update.parameter].owner >= 0;
+    if (spec.dtype == DType::kByte || (spec.role == Role::kSharded && !fits) ||
+        has_owner != (step.groups[update.group].rule == Rule::kOwnStep)) {
       throw InputError(text("the plan has no room to update parameter '", spec.name, "'"));
     }
   }
@@ -115,6 +118,18 @@ void Engine::compare_edited_gradients(const Step& step) {
   if (edited.empty()) return;
   agreement_->on_gradients(edited);
   transport_->wait();
+}
+
+void Engine::hand_over(const std::vector<Update>& updates, Stream stream) {
+  updating_ = true;  // until the weights have come back
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    std::vector<SumTask> tasks;
+    for (const Update& update : updates) {
+      if (plan_->parameters[update.parameter].dtype == dtype) work_.hand_over(update, tasks);
+    }
+    if (!tasks.empty()) device_->sum(dtype, tasks);
+  }
+  device_->lead(stream);
 }
 
 void Engine::apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates) {

@@ -72,7 +72,14 @@ struct UpdateTask {
   int64_t count;
   Scalars scalars;
   int parameter;
+  const float* rate = nullptr;  // a factor on scalars.rate, known only on the device; null is 1
 };
+
+FASTDP_INLINE Scalars scalars_of(const UpdateTask& task) {
+  Scalars scalars = task.scalars;
+  if (task.rate) scalars.rate *= *task.rate;
+  return scalars;
+}
 
 // Tasks that one kernel serves.
 struct UpdateBatch {

@@ -27,10 +27,11 @@ class OneSided {
  public:
   virtual ~OneSided() = default;
   virtual const Buffer& state_of(int rank) const = 0;
-  // Offers this reduction's sums of squares of our shards, one per parameter.
-  virtual void publish_squares(const double* sums) = 0;
+  // Offers this reduction's sums of squares of our shards, one per parameter. With `weights`, as
+  // many more follow for the weights.
+  virtual void publish_squares(const double* sums, bool weights) = 0;
   // False if `owner` has not published by the deadline.
-  virtual bool fetch_squares(int owner, double* sums,
+  virtual bool fetch_squares(int owner, double* sums, bool weights,
                              std::chrono::steady_clock::time_point deadline) = 0;
 };
 
@@ -99,8 +100,8 @@ struct ReplicasDiffer : TrainingError {
   int rank;
 };
 
-// At least a header and a word per parameter. The floor keeps small models' broadcasts to few
+// At least a header and two words per parameter. The floor keeps small models' broadcasts to few
 // exchanges.
-inline int64_t report_capacity(const Plan& plan) { return plan.size() + int64_t{32768}; }
+inline int64_t report_capacity(const Plan& plan) { return 2 * plan.size() + int64_t{32768}; }
 
 }  // namespace fastdp

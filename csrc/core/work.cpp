@@ -56,11 +56,29 @@ void Work::square(int parameter, int owner, double* out, std::vector<SquaresTask
   }
 }
 
+void Work::square_weight(int parameter, int owner, const char* weight, double* out,
+                         std::vector<SquaresTask>& tasks) const {
+  const int64_t size = size_of(plan.parameters[parameter].dtype);
+  for (const Piece& piece : plan.placements[parameter].pieces) {
+    if (piece.owner != owner) continue;
+    tasks.push_back({{weight + piece.in_parameter * size, 0, 1}, piece.count, out});
+  }
+}
+
+void Work::hand_over(const Update& update, std::vector<SumTask>& tasks) const {
+  if (plan.placements[update.parameter].owner != rank) return;
+  if (!update.gradient) return unpack(update.parameter, update.state[0], tasks);
+  tasks.push_back(
+      {{update.gradient, 0, 1}, update.state[0], nullptr, plan.parameters[update.parameter].count});
+}
+
 void Work::update(const Update& update, const Hyper& hyper, char* weight,
                   std::vector<UpdateBatch>& batches) const {
   const ParameterSpec& spec = plan.parameters[update.parameter];
   const Placement& placement = plan.placements[update.parameter];
-  const bool sharded = spec.role == Role::kSharded, master = plan.has_master(spec.dtype);
+  const bool sharded = spec.role == Role::kSharded, assigns = hyper.rule == Rule::kOwnStep;
+  const bool master = plan.has_master(spec.dtype) && !assigns;
+  const char* whole = assigns ? update.state[1] : update.gradient;
   const int64_t size = size_of(spec.dtype), state_size = size_of(plan.state_dtype(spec.dtype));
   const int states = hyper.states();
   auto& tasks = tasks_like({hyper.formula(), spec.dtype, master, sharded, {}}, batches);
@@ -68,12 +86,12 @@ void Work::update(const Update& update, const Hyper& hyper, char* weight,
   UpdateTask task{};
   task.scalars = hyper.scalars(*update.step);
   task.parameter = update.parameter;
+  task.rate = update.rate;
   const auto add = [&](const Piece& piece) {
     const int64_t start = piece.in_parameter;
     task.count = piece.count;
     task.weight = weight + start * size;
-    task.gradient = update.gradient ? Sources{update.gradient + start * size, 0, 1}
-                                    : average(update.parameter, piece);
+    task.gradient = whole ? Sources{whole + start * size, 0, 1} : average(update.parameter, piece);
     if (sharded) {
       const Bucket& bucket = plan.buckets[placement.bucket];
       char* planes = transport->state().at(bucket.state_offset + piece.in_shard * state_size);
@@ -86,7 +104,7 @@ void Work::update(const Update& update, const Hyper& hyper, char* weight,
     tasks.push_back(task);
   };
 
-  if (!sharded && update.gradient) return add({rank, 0, 0, spec.count});
+  if (!sharded && whole) return add({rank, 0, 0, spec.count});
   for (const Piece& piece : placement.pieces) {
     if (!sharded || piece.owner == rank) add(piece);
   }

@@ -16,7 +16,10 @@ struct Update {
   float* step;           // on the host: updates so far. The engine adds 1.
   // Whole arrays. A sharded parameter leaves them null: its state is in the transport's arena.
   float* master;
+  // Under Rule::kOwnStep, the owner's state[0] gets the average and its state[1] has the new
+  // weight.
   char* state[kMaxStates];
+  const float* rate = nullptr;  // on the device: this tensor's factor on its group's rate
 };
 
 struct Work {
@@ -27,6 +30,11 @@ struct Work {
   void unpack(int parameter, char* to, std::vector<SumTask>& tasks) const;
   // Of `owner`'s piece, if it has one, without the pending factor.
   void square(int parameter, int owner, double* out, std::vector<SquaresTask>& tasks) const;
+  // Of `owner`'s piece of the weight, which lies at `weight`.
+  void square_weight(int parameter, int owner, const char* weight, double* out,
+                     std::vector<SquaresTask>& tasks) const;
+  // For Rule::kOwnStep: writes the gradient to update.state[0], if this rank owns the parameter.
+  void hand_over(const Update& update, std::vector<SumTask>& tasks) const;
   // For the step that *update.step already counts.
   void update(const Update& update, const Hyper& hyper, char* weight,
               std::vector<UpdateBatch>& batches) const;

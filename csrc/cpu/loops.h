@@ -187,7 +187,8 @@ struct Loops {
 
   // The one kernel: sum the sources, scale, decay, update, write the destinations.
   template <class Formula, class Weight, class State>
-  static int update(const UpdateTask task, const Replicas replicas) {
+  static int update(UpdateTask task, const Replicas replicas) {
+    task.scalars = scalars_of(task);
     // With narrow vectors the instructions set the pace, so two share the hints and branches.
     constexpr int kVectors = kLanes < 16 ? 2 : 1;
     const float factor = factor_of(task.gradient);

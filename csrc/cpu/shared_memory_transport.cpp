@@ -12,13 +12,13 @@ namespace fastdp::cpu {
 struct alignas(64) SharedMemoryTransport::Control {
   static_assert(std::atomic<uint64_t>::is_always_lock_free, "a lock would not cross processes");
   std::atomic<uint64_t> counters[kCounters];
-  std::atomic<uint64_t> squares_round;
-  std::atomic<uint64_t> failed;  // set after `reason`
+  std::atomic<uint64_t> squares_rounds[2];  // of the gradients', and of the weights'
+  std::atomic<uint64_t> failed;             // set after `reason`
   char reason[1024];
 };
 
 int64_t SharedMemoryTransport::control_bytes(const Plan& plan) {
-  return sizeof(Control) + plan.size() * sizeof(double);
+  return sizeof(Control) + 2 * plan.size() * sizeof(double);
 }
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<CpuDevice> device, const Plan& plan,
@@ -96,20 +96,23 @@ void SharedMemoryTransport::update_replicas(const std::vector<const UpdateBatch*
 }
 
 // The next round overwrites the sums only after every reader has begun it.
-void SharedMemoryTransport::publish_squares(const double* sums) {
-  std::atomic<uint64_t>& published = control(group_.rank).squares_round;
-  if (published.load(std::memory_order_relaxed) == round()) return;
-  std::memcpy(squares(group_.rank), sums, squares_bytes_);
-  published.store(round(), std::memory_order_release);
+void SharedMemoryTransport::publish_squares(const double* sums, bool weights) {
+  for (int half = 0; half <= int{weights}; ++half) {
+    std::atomic<uint64_t>& published = control(group_.rank).squares_rounds[half];
+    if (published.load(std::memory_order_relaxed) == round()) continue;
+    const int64_t start = half * squares_bytes_;
+    std::memcpy(squares(group_.rank) + start, sums + start / sizeof(double), squares_bytes_);
+    published.store(round(), std::memory_order_release);
+  }
 }
 
-bool SharedMemoryTransport::fetch_squares(int owner, double* sums,
+bool SharedMemoryTransport::fetch_squares(int owner, double* sums, bool weights,
                                           std::chrono::steady_clock::time_point deadline) {
-  while (control(owner).squares_round.load(std::memory_order_acquire) != round()) {
+  while (control(owner).squares_rounds[weights].load(std::memory_order_acquire) != round()) {
     if (std::chrono::steady_clock::now() >= deadline) return false;
     std::this_thread::yield();
   }
-  std::memcpy(sums, squares(owner), squares_bytes_);
+  std::memcpy(sums, squares(owner), (1 + weights) * squares_bytes_);
   return true;
 }
 

@@ -37,8 +37,8 @@ class SharedMemoryTransport : public PeerTransport, private OneSided {
   struct Control;
 
   const Buffer& state_of(int rank) const override { return arenas().states.at(rank); }
-  void publish_squares(const double* sums) override;
-  bool fetch_squares(int owner, double* sums,
+  void publish_squares(const double* sums, bool weights) override;
+  bool fetch_squares(int owner, double* sums, bool weights,
                      std::chrono::steady_clock::time_point deadline) override;
 
   Control& control(int rank) const;

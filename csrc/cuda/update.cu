@@ -16,8 +16,8 @@ struct UpdateArguments {
 };
 
 template <class Formula, class Weight, class State, int N>
-__device__ void update_run(const UpdateTask& task, const Replicas& replicas, float factor,
-                           int64_t i) {
+__device__ void update_run(const UpdateTask& task, const Scalars& scalars, const Replicas& replicas,
+                           float factor, int64_t i) {
   constexpr bool kMaster = !std::is_same_v<Weight, State>;
   // Every load is issued before the first is needed.
   Run<Weight, N> weights;
@@ -36,7 +36,7 @@ __device__ void update_run(const UpdateTask& task, const Replicas& replicas, flo
       if (widen(narrow<Weight>(masters.get(lane))) == w) w = masters.get(lane);
     }
     for (int k = 0; k != Formula::kStates; ++k) h[k] = states[k].get(lane);
-    w = rules::updated<Formula>(task.scalars, w, gradients[lane], h);
+    w = rules::updated<Formula>(scalars, w, gradients[lane], h);
     for (int k = 0; k != Formula::kStates; ++k) states[k].set(lane, h[k]);
     if constexpr (kMaster) masters.set(lane, w);
     weights.set(lane, w);
@@ -60,12 +60,14 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     const int index = table.task_of(slice);
     const UpdateTask& task = table.tasks[index];
     const float factor = factor_of(task.gradient);
+    const Scalars scalars = scalars_of(task);
     const bool is_aligned = aligned(task.gradient.first, task.gradient.stride, task.weight,
                                     task.master, task.state[0], task.state[1], task.state[2]);
-    for_each_run<kLanes<Weight>>(
-        table.position_in(index, slice), task.count, is_aligned, [&](int64_t i, auto lanes) {
-          update_run<Formula, Weight, State, decltype(lanes)::value>(task, replicas, factor, i);
-        });
+    for_each_run<kLanes<Weight>>(table.position_in(index, slice), task.count, is_aligned,
+                                 [&](int64_t i, auto lanes) {
+                                   update_run<Formula, Weight, State, decltype(lanes)::value>(
+                                       task, scalars, replicas, factor, i);
+                                 });
   }
 
   if (replication.closes && is_last_block(replication.barrier)) {

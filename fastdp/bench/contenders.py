@@ -1,4 +1,4 @@
-"""fastdp with its defaults, and its peers with their best settings. All train with AdamW."""
+"""fastdp with its defaults, and its peers with their best settings, all on one optimizer."""
 
 import copy
 import functools
@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 
 from fastdp import torch_compat
 from fastdp.bench.workload import Workload
+from fastdp.errors import InputError
 from fastdp.parallel.wrapper import fuse
 
 # Low, so that rounding differences do not grow into different trajectories.
@@ -21,16 +22,26 @@ RATE = 1e-5
 # FSDP2 overlaps communication only between groups. Smaller ones would be bound by latency.
 _FSDP_GROUP_ELEMENTS = 1 << 21
 
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    name.lower(): getattr(torch.optim, name)
+    for name in ("AdamW", "Adam", "SGD", "Muon", "NAdam", "RAdam", "RMSprop", "Adafactor")
+}
+_FUSED = "adamw", "adam", "sgd"  # by torch, and by fastdp
+
 
 @dataclass
 class Contender:
     model: nn.Module
     optimizer: Optimizer
+    second: Optimizer | None = None  # AdamW, for what Muon does not take
 
     def train(self, batch: Any) -> None:
         self.model(batch).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.second:
+            self.second.step()
+            self.second.zero_grad()
 
     @torch.no_grad()
     def infer(self, batch: Any) -> None:
@@ -42,15 +53,15 @@ class Contender:
             yield getattr(parameter, "full_tensor", lambda p=parameter: p)().detach()
 
 
-class MasterAdamW(Optimizer):
-    """torch's fused AdamW on fp32 copies of bf16 or fp16 weights, as fastdp keeps them."""
+class WithMasters(Optimizer):
+    """One of torch's optimizers on fp32 copies of bf16 or fp16 weights, as fastdp keeps them."""
 
-    def __init__(self, params: Any, lr: float, fused: bool) -> None:
+    def __init__(self, kind: Any, params: Any, lr: float, **options: Any) -> None:
         super().__init__(params, {"lr": lr})
         self._weights = [weight for group in self.param_groups for weight in group["params"]]
         self._masters = [weight.detach().float() for weight in self._weights]
         self._gradients = [torch.empty_like(master) for master in self._masters]
-        self._adamw = AdamW([{"params": self._masters}], lr, fused=fused)
+        self._inner = kind([{"params": self._masters}], lr, **options)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -64,7 +75,7 @@ class MasterAdamW(Optimizer):
                 wide.append(room)
         if weights:
             torch_compat.foreach_copy_(wide, narrow)
-            self._adamw.step()
+            self._inner.step()
             torch_compat.foreach_copy_(weights, masters)
 
 
@@ -72,8 +83,31 @@ def _trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _adamw_for(model: nn.Module) -> Any:
-    return AdamW if next(model.parameters()).dtype == torch.float32 else MasterAdamW
+def _parts(model: nn.Module, optimizer: str) -> list[tuple[str, list[nn.Parameter]]]:
+    """Each optimizer's name, and its parameters."""
+    if optimizer != "muon":
+        return [(optimizer, _trainable(model))]
+    matrices = [parameter for parameter in _trainable(model) if parameter.ndim == 2]
+    if not matrices:
+        raise InputError("Muon updates matrices, and this model has none. Pass another optimizer.")
+    rest = [parameter for parameter in _trainable(model) if parameter.ndim != 2]
+    return [("muon", matrices), ("adamw", rest)][: 2 if rest else 1]
+
+
+def _torchs_best(name: str, parameters: list[nn.Parameter]) -> tuple[Any, dict[str, Any]]:
+    """What builds the optimizer, and its options."""
+    kind, options = OPTIMIZERS[name], {"lr": RATE} | ({"fused": True} if name in _FUSED else {})
+    is_narrow = parameters[0].dtype != torch.float32
+    return (functools.partial(WithMasters, kind) if is_narrow else kind), options
+
+
+def _torch_optimizer(name: str, parameters: list[nn.Parameter]) -> Optimizer:
+    build, options = _torchs_best(name, parameters)
+    return build(parameters, **options)  # type: ignore[no-any-return]
+
+
+def _with_torch(model: nn.Module, workload: Workload) -> Contender:
+    return Contender(model, *(_torch_optimizer(*p) for p in _parts(model, workload.optimizer)))
 
 
 def _wrapped_in_ddp(workload: Workload, **options: Any) -> nn.Module:
@@ -91,23 +125,28 @@ def _wrapped_in_ddp(workload: Workload, **options: Any) -> nn.Module:
 
 def with_fastdp(workload: Workload, **options: Any) -> Contender:
     model = copy.deepcopy(workload.model)
-    optimizer = AdamW(_trainable(model), RATE)
-    return Contender(fuse(model, optimizer, **options), optimizer)
+    parts = _parts(model, workload.optimizer)
+    optimizers = [OPTIMIZERS[name](parameters, RATE) for name, parameters in parts]  # type: ignore[arg-type]
+    if workload.optimizer not in _FUSED:
+        options.setdefault("shard", "all")
+    return Contender(fuse(model, optimizers, **options), *optimizers)
 
 
 def with_ddp(workload: Workload, **options: Any) -> Contender:
-    model = _wrapped_in_ddp(workload, **options)
-    return Contender(model, _adamw_for(model)(_trainable(model), RATE, fused=True))
+    return _with_torch(_wrapped_in_ddp(workload, **options), workload)
 
 
 def with_zero(workload: Workload) -> Contender:
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
     model = _wrapped_in_ddp(workload)
+    (name, parameters), *rest = _parts(model, workload.optimizer)
+    build, options = _torchs_best(name, parameters)
     optimizer = ZeroRedundancyOptimizer(
-        _trainable(model), _adamw_for(model), parameters_as_bucket_view=True, lr=RATE, fused=True
+        parameters, build, parameters_as_bucket_view=True, **options
     )
-    return Contender(model, optimizer)
+    # The vectors beside Muon's matrices are not worth a second round of broadcasts.
+    return Contender(model, optimizer, *(_torch_optimizer(*part) for part in rest))
 
 
 def with_fsdp2(workload: Workload) -> Contender:
@@ -128,7 +167,7 @@ def with_fsdp2(workload: Workload) -> Contender:
         for block in _blocks(model):
             shard(block)
     shard(model)
-    return Contender(model, AdamW(_trainable(model), RATE, fused=True))
+    return _with_torch(model, workload)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

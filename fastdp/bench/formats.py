@@ -32,7 +32,7 @@ def table(result: Result) -> str:
             line += f"{row['speed_up']:9.2f}x{row['weight_gap']:12.1e}"
         lines.append(line)
     if result["ranks"] == 1 and "ddp" in result["contenders"]:
-        lines.append("On one rank, ddp is the unwrapped model with torch's fused AdamW.")
+        lines.append("On one rank, ddp is the unwrapped model with torch's own optimizer.")
     return "\n".join(lines)
 
 

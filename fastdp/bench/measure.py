@@ -23,6 +23,7 @@ class Job:
     forward_only: bool
     peers: list[str]
     steps: int
+    optimizer: str = "adamw"
 
 
 def measure(job: Job, rank: int, world_size: int, device: torch.device) -> formats.Result:
@@ -31,6 +32,7 @@ def measure(job: Job, rank: int, world_size: int, device: torch.device) -> forma
     # Inference takes that path only in layers without hooks, so not for every contender.
     torch.backends.mha.set_fastpath_enabled(False)
     load = workload.build(job.model, job.batch_size, DTYPES[job.dtype], device)
+    load.optimizer = job.optimizer
     contenders = {"fastdp": with_fastdp(load)} | {name: PEERS[name](load) for name in job.peers}
     turns = {}
     for name, contender in contenders.items():
@@ -64,6 +66,7 @@ def measure(job: Job, rank: int, world_size: int, device: torch.device) -> forma
         "parameters": sum(parameter.numel() for parameter in load.model.parameters()),
         "phase": "inference" if job.forward_only else "training",
         "dtype": job.dtype,
+        "optimizer": job.optimizer,
         "batch_size": load.batch_size,
         "ranks": world_size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

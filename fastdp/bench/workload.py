@@ -29,6 +29,7 @@ class Workload:
     model: nn.Module  # the same on every rank
     batch: Any  # this rank's
     batch_size: int
+    optimizer: str = "adamw"  # a key of contenders.OPTIMIZERS
 
 
 class _NetLoss(nn.Module):

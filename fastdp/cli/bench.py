@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fastdp.bench import formats, tune, workload
-from fastdp.bench.contenders import PEERS
+from fastdp.bench.contenders import OPTIMIZERS, PEERS
 from fastdp.bench.measure import DTYPES, Job, measure
 from fastdp.bench.models import MODELS
 from fastdp.cli import devices
@@ -36,6 +36,9 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", metavar="D", default="float32", help=f"of the weights: {', '.join(DTYPES)}"
     )
+    parser.add_argument(
+        "--optimizer", metavar="O", default="adamw", help=f"{', '.join(OPTIMIZERS)}"
+    )
     parser.add_argument("--forward-only", action="store_true", help="time inference")
     parser.add_argument(
         "--against", metavar=",".join(PEERS), default="", help="time these too, in turns"
@@ -58,6 +61,7 @@ def run(
     ranks: int | None,
     batch_size: int | None,
     dtype: str,
+    optimizer: str,
     forward_only: bool,
     against: str,
     tunes: bool,
@@ -72,7 +76,8 @@ def run(
     workload.check(model)
     dtype = _one_of(DTYPES, _SHORT_DTYPES.get(dtype.lower(), dtype), "--dtype")
     peers = [_one_of(PEERS, name, "--against") for name in against.split(",") if name.strip()]
-    job = Job(model, batch_size, dtype, forward_only, list(dict.fromkeys(peers)), steps)
+    optimizer = _one_of(OPTIMIZERS, optimizer, "--optimizer")
+    job = Job(model, batch_size, dtype, forward_only, list(dict.fromkeys(peers)), steps, optimizer)
     chosen = devices.choose(gpus, ranks, 0 if torch.cuda.device_count() else None, "The launcher")
     with _stdout_on_stderr():
         result = run_on_ranks(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
@@ -156,6 +156,8 @@ class Coordinator:
         """Communicates only for a pass that trains, so that one rank may evaluate alone."""
         if torch_compat.in_backward():  # the whole model is under activation checkpointing
             return
+        for adopted in self.optimizers:
+            adopted.abandon_step()
         self.backend.native_device.check()  # a GPU may have failed since the last call
         if self.planner.pending and (is_compiled or self.planner.has_compiled_part):
             self.planner.notices.compiled_forward_waits()
@@ -248,6 +250,12 @@ class Coordinator:
         run_step(adopted, self.reducer, planner.weights, replicas, was_early, planner.pending)
         self.steps += 1
         self.fused_steps += adopted.rule is not None
+
+    def weight_norms(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Collective, once between backward() and step()."""
+        self._refresh(self.optimizers)
+        self.planner.weights.before_update()
+        return self.reducer.shards.weight_norms([self.layout.by_id[id(p)] for p in parameters])
 
     def _has_gradients(self) -> bool:
         return any(info.parameter.grad is not None for info in self.layout.averaged)

@@ -7,6 +7,9 @@ from torch.optim import Optimizer
 
 from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.open_models import is_fused
+from fastdp.parallel.optim.optimizer import AdoptedOptimizer
+from fastdp.parallel.optim.rules import VOUCHER
+from fastdp.parallel.options import Options
 
 _LOST = "no fused update, no sharded state and no fp32 masters"
 
@@ -25,11 +28,24 @@ class Notices:
         if self._rank == 0 and self._is_new(key or message):
             log.warning("%s", message)
 
-    def no_kernel(self, optimizer: Optimizer) -> None:
+    def own_step(self, adopted: AdoptedOptimizer, options: Options, ranks: int) -> None:
+        name, own = type(adopted.optimizer).__name__, adopted.own_step
+        if own and own.narrow and options.master_weights and own.why_no_masters:
+            self._log(f"{name} gets no fp32 masters, because {own.why_no_masters}.")
+        if options.shard == "all" and (adopted.cost or ranks == 1):
+            return
+        if options.shard == "all":
+            self._log(
+                f"{name} is not split: every rank runs its whole step() and keeps all its state, "
+                "because fastdp cannot tell whether each tensor's update depends on that tensor "
+                f"alone. If it does, set optimizer.{VOUCHER} = True before fuse()."
+            )
+            return
+        advice = ' Pass shard="all" to split its work and state.' if adopted.cost else ""
         self._log(
-            f"{type(optimizer).__name__} runs its own step() on averaged gradients, as under DDP: "
-            f"it gets {_LOST}. Those need SGD, Adam, AdamW or a subclass that keeps their step(), "
-            "without differentiable=True."
+            f"{name} runs its own step() on averaged gradients, as under DDP: it gets no fused "
+            "update and no sharded state. The fused update needs SGD, Adam, AdamW or a subclass "
+            f"that keeps their step(), without differentiable=True.{advice if ranks > 1 else ''}"
         )
 
     def wrapper(self, optimizer: Optimizer) -> None:

@@ -11,7 +11,7 @@ DEFAULT_TIMEOUT = 30 * 60.0
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "transport": ("auto", "peer", "nccl", "gloo"),
-    "shard": (None, True, False),
+    "shard": (None, True, False, "all"),
     "overlap": (None, "reduce", "none", "update", "forward"),
     "compress": (None, "bf16", "fp16"),
     "forward_sync_buffers": (True, False),
@@ -56,7 +56,7 @@ class Options:
     """What must be the same on every rank."""
 
     transport: str
-    shard: bool | None
+    shard: bool | str | None
     overlap: str | None
     bucket_cap_mb: float | None
     forward_sync_buffers: bool

@@ -14,6 +14,7 @@ from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.gradients.hooks import BackwardHooks
 from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.parallel.notices import Notices
+from fastdp.parallel.optim.masters import narrow_state
 from fastdp.parallel.optim.optimizer import (
     AdoptedOptimizer,
     convert_state_for_torch,
@@ -69,7 +70,7 @@ class Planner:
         self._plan(parameters)
 
     def _wrap(self, optimizer: Optimizer) -> AdoptedOptimizer:
-        return AdoptedOptimizer(next(self._numbers), optimizer, self.options.master_weights)
+        return AdoptedOptimizer(next(self._numbers), optimizer, self.options)
 
     def _validated(
         self, optimizers: Sequence[AdoptedOptimizer], is_first_plan: bool = False
@@ -103,7 +104,7 @@ class Planner:
         self._note_structure()
         self._attach_hooks()
         for adopted in self.optimizers:
-            adopted.use(self.reducer)
+            adopted.use(self.reducer, self._hooks.restore)
 
     def _note_structure(self) -> None:
         self._structure = watch_structure(self.module)
@@ -120,8 +121,8 @@ class Planner:
 
     def announce_limits(self) -> None:
         for adopted in self.optimizers:
-            if adopted.rule is None:
-                self.notices.no_kernel(adopted.optimizer)
+            if adopted.own_step:
+                self.notices.own_step(adopted, self.options, self.backend.ranks.size)
         if self.ranks.size == 1:
             return
         outside = (i for i in self.layout.parameters if id(i.parameter) not in self._in_model)
@@ -252,3 +253,6 @@ class Planner:
             adopted.uninstall()
         for optimizer in (*(a.optimizer for a in self.optimizers if a.rule), *self._replaced):
             convert_state_for_torch(optimizer)
+        for adopted in self.optimizers:
+            if adopted.own_step and adopted.has_masters:
+                narrow_state(adopted.optimizer)

@@ -66,7 +66,7 @@ class DistributedDataParallel(TorchDDP):
         *,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         transport: str = "auto",
-        shard: bool | None = None,
+        shard: bool | str | None = None,
         overlap: str | None = None,
         compress: str | None = None,
         master_weights: bool = True,
@@ -202,7 +202,8 @@ class DistributedDataParallel(TorchDDP):
             "fused_steps": coordinator.fused_steps,
             "averages": coordinator.averager.averages if coordinator.averager else 0,
             "gathers": layout.engine.gathers,
-            "sharded_state_bytes": layout.plan.state_bytes,
+            "sharded_state_bytes": layout.plan.state_bytes
+            + sum(a.owned.held_bytes() for a in coordinator.optimizers if a.owned),
         }
 
     def close(self) -> nn.Module:
@@ -320,7 +321,8 @@ def fuse(
             else this process alone.
         transport: "peer" (shared memory or CUDA IPC), "nccl", "gloo" or "auto".
         shard: Whether each rank keeps the state for, and updates, only its share of the elements.
-            By default, only on CPUs of one machine.
+            By default, only on CPUs of one machine. "all" also splits the optimizers that run
+            their own `step`, by whole tensor.
         overlap: What runs during backward: "reduce", "none", or "update" (the whole step).
             "forward" is like "reduce", and gathers the new weights under the next forward pass.
         compress: "bf16" or "fp16", to send the gradients of fp32 weights in that type.

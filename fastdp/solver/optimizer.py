@@ -1,17 +1,20 @@
 """A solver file's update rule, as an optimizer that the engine adopts and runs in its kernel."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastdp import _C, torch_compat
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel.optim import rules
+from fastdp.solver import layer_rates
 from fastdp.solver.checkpoint.snapshot import History
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.schedule import as_float32
 from fastdp.solver.net import Net, multipliers
+from fastdp.tensors import norms_of
 
 _RULES = {
     "SGD": _C.Rule.CAFFE_SGD,
@@ -48,6 +51,11 @@ class SolverOptimizer(torch.optim.Optimizer):
         for name, parameter in net.model.named_parameters():
             if not factors[name][0]:
                 parameter.requires_grad_(False)
+        # Under LARS and LARC: what takes the place of each parameter's lr_mult.
+        self.factors: Tensor | None = None
+        if layer_rates.are_on(config):
+            device = next(iter(self.parameters.values())).device
+            self.factors = torch.ones(len(self.parameters), dtype=torch.float32, device=device)
         second = config.rms_decay if config.type == "RMSProp" else config.momentum2
         defaults = {
             "type": config.type,
@@ -61,7 +69,7 @@ class SolverOptimizer(torch.optim.Optimizer):
             [
                 {
                     "params": [parameter for _, parameter in members],
-                    "lr_mult": lr_mult,
+                    "lr_mult": lr_mult if self.factors is None else 1.0,
                     "weight_decay": config.weight_decay * decay_mult,
                 }
                 for (lr_mult, decay_mult), members in groups.items()
@@ -90,6 +98,11 @@ class SolverOptimizer(torch.optim.Optimizer):
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         torch_compat.foreach_mul_(gradients, torch.where(norm > limit, limit / norm, 1.0))
+
+    def gradient_norms(self) -> Tensor:
+        """Zero for a frozen parameter."""
+        parameters = self.parameters.values()
+        return norms_of([p.new_zeros(1) if p.grad is None else p.grad for p in parameters])
 
     def history(self) -> History:
         state = self.state_dict()["state"]
@@ -127,5 +140,6 @@ rules.register(
         hyperparameters=_hyperparameters,
         state_names=lambda group: history_names(group["type"]),
         saves_step=True,
+        rate_factors=attrgetter("factors"),
     ),
 )

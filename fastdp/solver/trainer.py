@@ -10,7 +10,7 @@ from fastdp.errors import InputError
 from fastdp.netfile.batches import Batches
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
-from fastdp.solver import randomness
+from fastdp.solver import layer_rates, randomness
 from fastdp.solver.checkpoint import weights
 from fastdp.solver.checkpoint.snapshot import History, Snapshot
 from fastdp.solver.config import SolverConfig, schedule
@@ -53,6 +53,11 @@ class Trainer:
         self._waiting_history: History = {}
 
     def fuse(self, **options: Any) -> FusedDataParallel:
+        if options.get("overlap") == "update" and layer_rates.are_on(self._config):
+            raise InputError(
+                'LARS and LARC need whole gradients\' norms, so they cannot use overlap="update". '
+                "Leave overlap out."
+            )
         self.fused = fuse(self.objective, self.optimizer, **options)
         assert self.fused._coordinator is not None
         self.averager = self.fused._coordinator.averager
@@ -90,9 +95,16 @@ class Trainer:
         return reading.value(), outputs
 
     def update(self) -> None:
+        assert self.fused is not None and self.fused._coordinator is not None
+        factors, parameters = self.optimizer.factors, [*self.optimizer.parameters.values()]
+        if factors is not None:  # first, so that one exchange serves all the norms
+            weight_norms = self.fused._coordinator.weight_norms(parameters)
         if self._config.clip_gradients >= 0:
             # Caffe's limit is on the sum over the passes, and `.grad` is their mean.
             self.optimizer.clip(self._config.clip_gradients / self._config.iter_size)
+        if factors is not None:
+            norms = weight_norms, self.optimizer.gradient_norms()
+            factors.copy_(layer_rates.factors(self._config, self.rate, *norms))
         self.optimizer.step()
         self._drops = self._next_drops()
         self.iteration += 1

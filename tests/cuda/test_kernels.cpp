@@ -148,6 +148,7 @@ void check_update(Bench& bench, rules::FormulaId formula, DType dtype, bool mast
           task.state[k] = image.array(state_dtype, count, variant == 6 + k, true);
         }
         const bool odd = variant % 2;
+        if (odd) task.rate = reinterpret_cast<float*>(image.array(DType::kFloat32, 1, false));
         task.scalars = {0.01f,
                         odd ? -1.0f : 1.0f,
                         variant ? 0.1f : 0.0f,

@@ -19,6 +19,7 @@ from fastdp.errors import InputError, TrainingError
 from fastdp.parallel.averaging import state as averaged_state
 from fastdp.parallel.averaging.allreduce import Allreduce, Operand, fingerprints
 from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.optim.masters import current_master
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.optim.shards import MASTER
 from fastdp.parallel.options import Options
@@ -214,30 +215,25 @@ class Averager:
         torch.autograd.graph.increment_version([t for t in real if t.requires_grad])
 
     def _with_masters(self) -> list[tuple[AdoptedOptimizer, int, ParameterInfo]]:
-        if not self.backend.options.master_weights:
-            return []
         return [
             (adopted, group, info)
             for adopted in self._optimizers
-            if adopted.state
-            for group, (_, infos) in enumerate(adopted.state.groups)
+            if adopted.has_masters
+            for group, infos in enumerate(adopted.infos)
             for info in infos
             if info.averaged and info.weight.dtype != torch.float32
         ]
 
     def _masters(self, tensors: list[Tensor]) -> dict[int, Tensor]:
-        """By id, the fp32 values of the weights that the kernel updates through a master."""
+        """By id, the fp32 values of the weights that are updated through a master."""
         wanted, masters = set(map(id, tensors)), {}
         for adopted, _, info in self._with_masters():
             weight = info.parameter.data
             if id(info.parameter) not in wanted:
                 continue
-            precise = empty_as(weight, torch.float32).copy_(weight)
             master = adopted.optimizer.state.get(info.parameter, {}).get(MASTER)
-            if master is not None:  # as in the kernel, a weight that was edited wins
-                master = master.to(precise)
-                torch.where(master.to(weight.dtype) == weight, master, precise, out=precise)
-            masters[id(info.parameter)] = precise
+            precise = empty_as(weight, torch.float32)
+            masters[id(info.parameter)] = precise.copy_(current_master(weight, master))
         return masters
 
     def _store_masters(self, masters: dict[int, Tensor]) -> None:
@@ -245,6 +241,8 @@ class Averager:
             if id(info.parameter) not in masters:
                 continue
             entry = adopted.optimizer.state[info.parameter]
+            if adopted.own_step and not entry:  # torch would not load a master that is alone
+                continue
             if getattr(entry.get(MASTER), "dtype", None) == torch.float32:
                 entry[MASTER].copy_(masters[id(info.parameter)])
             else:

@@ -78,6 +78,13 @@ class BackwardHooks:
                 self.unreduced = True
             self._handles[node] = node.register_hook(reducer.table.make_hook(info.index, node))
 
+    def restore(self) -> None:
+        """After fastdp itself has changed some parameters' dtypes and back, which drops hooks."""
+        if self._handles:
+            unreduced = self.unreduced
+            self.attach(self._owner.reducer)
+            self.unreduced = unreduced
+
     def detach(self) -> set[Any]:
         """Returns the nodes that were hooked."""
         handles, self._handles = self._handles, {}

@@ -17,7 +17,7 @@ from fastdp.errors import TrainingError
 from fastdp.parallel.plan.aliases import tensors_over
 from fastdp.parallel.plan.layout import Layout
 from fastdp.parallel.plan.parameters import ParameterInfo
-from fastdp.tensors import conformed, empty_as, flat
+from fastdp.tensors import conformed, empty_as, flat, norms_of
 
 OVERWRITTEN = (
     "this tensor was the .grad of '{}' in an earlier backward pass, and has been overwritten. "
@@ -68,8 +68,10 @@ class GradientShards:
         )
 
     def _select(self, values: Sequence["ShardedValue"]) -> Tensor:
+        return self._indices(tuple(map(_index_of, values)))
+
+    def _indices(self, key: tuple[int, ...]) -> Tensor:
         """Cached, because sending indices to a GPU makes the host wait."""
-        key = tuple(map(_index_of, values))
         if key not in self._selections:
             if len(self._selections) > 2 * len(self.layout.parameters) + 16:
                 self._selections.clear()
@@ -81,11 +83,27 @@ class GradientShards:
         """Their 2-norms, in float64. Each is finite exactly when all its elements are."""
         layout = self.layout
         if self._squares is None or layout.engine.in_backward:  # where the engine refuses
-            shape = layout.ranks.size, len(layout.parameters)
-            table = layout.pending.new_empty(shape, dtype=torch.double)
-            layout.engine.sum_squares(table.data_ptr(), layout.stream())
-            self._squares = table.sum(0)
+            (self._squares,) = self._sum_squares(of_weights=False)
         return (self._squares.sqrt() * layout.pending.abs())[self._select(values)]
+
+    def weight_norms(self, infos: Sequence[ParameterInfo]) -> Tensor:
+        """Their 2-norms, in fp32. The same exchange brings those of the gradients, for later."""
+        if not self.layout.sharded:
+            return norms_of([info.weight for info in infos])
+        self._squares, squares = self._sum_squares(of_weights=True)
+        norms = squares.sqrt().float()
+        if whole := [info for info in infos if not info.sharded]:
+            norms[self._indices(tuple(i.index for i in whole))] = norms_of(
+                [i.weight for i in whole]
+            )
+        return norms[self._indices(tuple(info.index for info in infos))]
+
+    def _sum_squares(self, of_weights: bool) -> tuple[Tensor, ...]:
+        layout = self.layout
+        shape = layout.ranks.size, 1 + of_weights, len(layout.parameters)
+        table = layout.pending.new_empty(shape, dtype=torch.double)
+        layout.engine.sum_squares(table.data_ptr(), layout.stream(), of_weights)
+        return table.sum(0).unbind()
 
     def scale(self, values: Sequence["ShardedValue"], factor: Tensor | float) -> None:
         if len(set(values)) < len(values):  # one that is listed twice is scaled twice

@@ -15,6 +15,10 @@ Entry = dict[str, Any]
 
 
 def _fingerprint(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        return [_fingerprint(leaf) for leaf in torch_compat.tree_leaves(value)]
+    if isinstance(value, int | float):
+        return repr(value)
     if not isinstance(value, Tensor):
         return id(value)
     data = value.detach().cpu()
@@ -26,15 +30,19 @@ def _fingerprint(value: Any) -> Any:
 class Export:
     """One parameter's entry, which stands in `optimizer.state` until the next update."""
 
-    def __init__(self, entry: Entry, keys: tuple[str, ...], follows: bool) -> None:
-        """`keys` are those that the kernel keeps. With `follows`, it may outlast the update."""
+    def __init__(self, entry: Entry, keys: tuple[str, ...] | None, follows: bool) -> None:
+        """`keys` are the sharded ones; None is all. With `follows`, it may outlast the update."""
         self.entry = entry
         self.follows = follows
-        self._fingerprints = {key: _fingerprint(entry[key]) for key in keys}
+        self.keys = tuple(entry) if keys is None else keys
+        self._allows_extras = keys is not None
+        self._fingerprints = {key: _fingerprint(entry[key]) for key in self.keys}
 
     def is_unchanged_in(self, entry: Any) -> bool:
         """By value, since a rank that merely saved alone must behave like those that did not."""
-        return isinstance(entry, dict) and all(
+        if not isinstance(entry, dict) or not (self._allows_extras or len(entry) == len(self.keys)):
+            return False
+        return all(
             _fingerprint(entry.get(key)) == known for key, known in self._fingerprints.items()
         )
 

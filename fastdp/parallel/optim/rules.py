@@ -1,7 +1,7 @@
-"""Which optimizers the kernel can stand in for, and how it reads their parameter groups."""
+"""Which optimizers the kernel can stand in for or can be split by tensor, and their settings."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -23,6 +23,8 @@ class Rule:
     state_names: Callable[[Group], tuple[str, ...]]
     # Whether `optimizer.state[p]` has a "step".
     saves_step: bool
+    # An fp32 vector on the device, if any, with a factor on the rate of each parameter in turn.
+    rate_factors: Callable[[Optimizer], Tensor | None] = lambda _: None
 
 
 _RULES: dict[type[Optimizer], Rule] = {}
@@ -33,17 +35,51 @@ def register(optimizer_class: type[Optimizer], rule: Rule) -> None:
     _RULES[optimizer_class] = rule
 
 
-def rule_for(optimizer: Optimizer) -> Rule | None:
-    """None if the optimizer's own `step` has to run, as for a subclass that changes the maths."""
+def _same_maths_as(optimizer: Optimizer, classes: Collection[type]) -> type | None:
+    """That one of `classes` whose `step` it runs unchanged, if any."""
     own_class = type(optimizer)
-    base = next((ancestor for ancestor in own_class.__mro__ if ancestor in _RULES), None)
+    base = next((ancestor for ancestor in own_class.__mro__ if ancestor in classes), None)
     if base is None or any(group.get("differentiable") for group in optimizer.param_groups):
         return None
     for name in ("step", *torch_compat.STEP_HELPERS):
         ours, theirs = (getattr(cls, name, None) for cls in (own_class, base))
         if torch_compat.without_step_hooks(ours) is not torch_compat.without_step_hooks(theirs):
             return None
-    return None if vars(optimizer).keys() & torch_compat.STEP_HELPERS else _RULES[base]
+    return None if vars(optimizer).keys() & torch_compat.STEP_HELPERS else base
+
+
+def rule_for(optimizer: Optimizer) -> Rule | None:
+    """None if the optimizer's own `step` has to run, as for a subclass that changes the maths."""
+    base = _same_maths_as(optimizer, _RULES)
+    return _RULES[base] if base else None
+
+
+# An optimizer with this attribute set vouches that each tensor's update depends on it alone.
+VOUCHER = "fastdp_per_tensor"
+_PER_TENSOR = {
+    getattr(torch.optim, name)
+    for name in (
+        *("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD"),
+        *("Muon", "NAdam", "RAdam", "RMSprop", "Rprop"),
+    )
+}
+
+
+def is_torchs_per_tensor(optimizer: Optimizer) -> bool:
+    return _same_maths_as(optimizer, _PER_TENSOR) is not None
+
+
+def _newton_schulz_cost(matrix: Tensor) -> float:
+    return matrix.numel() * min(matrix.shape, default=1)
+
+
+def cost_of_a_tensor(optimizer: Optimizer) -> Callable[[Tensor], float] | None:
+    """How the work of its `step` grows with a tensor. None unless it is known to be per tensor."""
+    # Not inherited, since a subclass may change the maths.
+    vouched = vars(optimizer).get(VOUCHER, vars(type(optimizer)).get(VOUCHER))
+    if not (is_torchs_per_tensor(optimizer) if vouched is None else vouched):
+        return None
+    return _newton_schulz_cost if isinstance(optimizer, torch.optim.Muon) else Tensor.numel
 
 
 def _comparable(value: Any) -> Any:

@@ -1,14 +1,9 @@
 """One optimizer's state, bound to the kernel.
 
 An unsharded parameter's state is the usual tensors in `optimizer.state`. A sharded one's moves into
-the transport's memory at its next update, and a placeholder takes its entry. When the script looks
-at that entry, or calls `state_dict()`, a plain copy takes the placeholder's place again. So there
-is one rule for loading, resetting and editing: a plain entry is the state, and the next update
-moves it into the shards if it has changed.
+the transport's memory at its next update.
 """
 
-import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +13,9 @@ from torch.optim import Optimizer
 
 from fastdp import _C
 from fastdp.errors import InputError
-from fastdp.parallel.optim.exports import Entry, Export, OutdatedCopies
+from fastdp.parallel.optim.exports import Entry
+from fastdp.parallel.optim.masters import warn_of_rounded_state
+from fastdp.parallel.optim.placeholders import ShardedEntry, ShardedState
 from fastdp.parallel.optim.shards import MASTER, StateShards, array_keys
 from fastdp.parallel.plan.layout import Layout
 from fastdp.parallel.plan.parameters import ParameterInfo
@@ -30,39 +27,8 @@ StateAddresses = tuple[int, ...]
 # The names of a group's state, and its parameters.
 Group = tuple[tuple[str, ...], Sequence[ParameterInfo]]
 
-_DICT_METHODS = (
-    *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__len__"),
-    *("get", "items", "keys", "values", "pop", "update", "setdefault", "clear", "copy"),
-)
 
-
-class ShardedEntry:
-    """Stands in `optimizer.state[p]`. Not a Mapping, so code that walks the state passes it by."""
-
-    def __init__(self, state: "State", info: ParameterInfo, step: Tensor, extras: Entry) -> None:
-        self.state = state
-        self.info = info
-        self.step = step
-        self.extras = extras  # keys that the kernel does not use
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.state.whole_copy(self, "cpu"),)
-
-    def __repr__(self) -> str:
-        return f"<sharded optimizer state of '{self.info.name}'>"
-
-
-def _on_plain_entry(name: str) -> Any:
-    return lambda self, *args, **kwargs: getattr(self.state.look_at(self.info), name)(
-        *args, **kwargs
-    )
-
-
-for _name in _DICT_METHODS:
-    setattr(ShardedEntry, _name, _on_plain_entry(_name))
-
-
-class State:
+class State(ShardedState):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -71,9 +37,8 @@ class State:
         table: _C.ParameterTable,
         groups: Sequence[Group],
     ) -> None:
-        self._optimizer = weakref.proxy(optimizer)
+        super().__init__(optimizer, layout)
         self._saves_step = saves_step
-        self._layout = layout
         self._shards = StateShards(layout)
         self.groups = groups
         members = [(info.index, g) for g, (_, infos) in enumerate(groups) for info in infos]
@@ -81,10 +46,6 @@ class State:
         # By parameter index. For an unsharded one: its step count, and the tensors of its entry.
         self._steps: dict[int, Tensor] = {}
         self._tensors: dict[int, dict[str, Tensor]] = {}
-        self._placeholders: dict[int, ShardedEntry] = {}
-        self._exports: dict[int, Export] = {}
-        self._followers: dict[int, Entry] = {}
-        self._outdated = OutdatedCopies()
         self._imports: dict[ParameterInfo, Entry] = {}
         self._watch: tuple[Contents, Addresses, list[Any]] | None = None
 
@@ -93,9 +54,7 @@ class State:
     def before_update(self) -> None:
         """Finds out what the script has done to the state."""
         self._shards.forget_fetched()
-        self._outdated.warn_of_writes()
-        if self._exports:
-            self._take_back_exports()
+        self._note_script_changes()
         if self._watch:
             contents, addresses, containers = self._watch
             containers[0] = self._optimizer.state  # which load_state_dict() replaces
@@ -133,14 +92,6 @@ class State:
             self._held = [tensor.data for tensor in tensors]
             self._watch = Contents(containers), Addresses(tensors), containers
 
-    def after_update(self) -> None:
-        """Brings the entries that the script has kept up to date."""
-        followers, self._followers = self._followers, {}
-        for index, entry in followers.items():
-            placeholder = self._optimizer.state.get(self._layout.parameters[index].parameter)
-            if isinstance(placeholder, ShardedEntry):
-                self._export(placeholder, self._refill(placeholder, entry), follows=True)
-
     def forget_if_unused(self, info: ParameterInfo) -> None:
         """Drops state that was created for an update which never came."""
         step = self._placeholders[info.index].step if info.sharded else self._steps[info.index]
@@ -167,12 +118,7 @@ class State:
                 f"{tuple(info.weight.shape)}. Load state that was saved from this model."
             )
         if key == MASTER and array.dtype != torch.float32:
-            warnings.warn(
-                "torch rounded the fp32 optimizer state to the weights' dtype when it was loaded. "
-                "Pass the optimizer to fuse(), and call optimizer.load_state_dict() after fuse() "
-                "to keep it whole.",
-                stacklevel=1,
-            )
+            warn_of_rounded_state()
         return conformed(array, info.weight, self._layout.state_dtype(info))
 
     def _bind_plain(
@@ -200,10 +146,6 @@ class State:
         keys = array_keys(self._layout, info, info.state_names or ())
         return ("step", *keys) if self._saves_step else keys
 
-    def _extras(self, info: ParameterInfo, entry: Entry) -> Entry:
-        own = self._own_keys(info)
-        return {key: value for key, value in entry.items() if key not in own}
-
     def _stage(self, info: ParameterInfo, names: tuple[str, ...], entry: Entry) -> None:
         is_zero = not entry and info.index not in self._placeholders
         step = self._step_of(entry, names).clone()
@@ -215,12 +157,7 @@ class State:
 
     # Showing sharded state to the script
 
-    def whole_copy(self, placeholder: ShardedEntry, device: torch.device | str) -> Entry:
-        """The entry as torch.optim would have it."""
-        return self._refill(placeholder, {}, device)
-
     def _refill(self, placeholder: ShardedEntry, entry: Entry, device: Any = None) -> Entry:
-        """In place, where the entry's tensors allow that."""
         info, dtype = placeholder.info, self._layout.state_dtype(placeholder.info)
         if self._saves_step:
             step = entry.get("step")
@@ -235,59 +172,10 @@ class State:
         entry.update(arrays | placeholder.extras)
         return entry
 
-    def _export(self, placeholder: ShardedEntry, entry: Entry, follows: bool) -> None:
-        info = placeholder.info
-        self._exports[info.index] = Export(entry, self._own_keys(info), follows)
-        if entry:
-            self._optimizer.state[info.parameter] = entry
-        else:  # as for SGD without momentum
-            del self._optimizer.state[info.parameter], self._exports[info.index]
-            del self._placeholders[info.index]
-
-    def look_at(self, info: ParameterInfo) -> Entry:
-        """The plain entry, for `optimizer.state[p][...]`."""
-        entry = self._optimizer.state[info.parameter]
-        if isinstance(entry, ShardedEntry):
-            entry.state._export(entry, entry.state.whole_copy(entry, info.weight.device), True)
-        return self._optimizer.state[info.parameter]  # type: ignore[no-any-return]
+    def release(self) -> None:
+        super().release()
+        self._watch = None
 
     def export_all(self) -> None:
-        """Makes every entry plain, on the CPU."""
-        sharded = [e for e in self._optimizer.state.values() if isinstance(e, ShardedEntry)]
-        sharded.sort(key=lambda e: (self._layout.placements[e.info.index].bucket, e.info.index))
-        for placeholder in sharded:
-            self._export(placeholder, self.whole_copy(placeholder, "cpu"), follows=False)
+        super().export_all()
         self._shards.forget_fetched()
-
-    def forget_exports(self) -> None:
-        """After a load, which every rank takes in even if it equals what this one has saved."""
-        self._exports.clear()
-
-    def _take_back_exports(self) -> None:
-        state = self._optimizer.state
-        while self._exports:
-            index, export = self._exports.popitem()
-            placeholder = self._placeholders[index]
-            parameter = placeholder.info.parameter
-            is_ours = state.get(parameter) is export.entry
-            if export.is_unchanged_in(state.get(parameter)):
-                placeholder.extras = self._extras(placeholder.info, state[parameter])
-                state[parameter] = placeholder
-                if not export.follows:
-                    own = self._own_keys(placeholder.info)
-                    self._outdated.add({key: export.entry.get(key) for key in own})
-                    continue
-            elif is_ours and export.follows:  # out of the count of references, for a moment
-                state[parameter] = None
-            if is_ours and export.follows and export.is_referenced():
-                self._followers[index] = export.entry
-            if is_ours and state[parameter] is None:
-                state[parameter] = export.entry
-        self._followers = dict(sorted(self._followers.items()))
-
-    def release(self) -> None:
-        """Makes every entry plain for good."""
-        self.export_all()
-        # They refer back to us, which would keep the shards' memory until a garbage collection.
-        self._placeholders.clear()
-        self._watch = None

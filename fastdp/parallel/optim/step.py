@@ -22,7 +22,7 @@ def run_step(
     skips_consumed: bool,
     pending: PendingWeights | None,
 ) -> None:
-    """For an optimizer without a kernel, this only checks that the ranks agree.
+    """For an optimizer without a kernel, this checks that the ranks agree and serves the owners.
 
     Without `replicas` nothing is checked or sent, so the other ranks need not take this step.
     With `pending`, it returns while the new weights are still being gathered.
@@ -47,24 +47,39 @@ def run_step(
             step, skips_consumed, touched, address_of_gradient, state.bind
         )
         state.commit()
+    elif adopted.owned:
+        updated = adopted.owned.add_updates(step, reducer.shards.touched, address_of_gradient)
     weights.before_update()
     waits = replicas is not None and replicas.host_waits(adopted.number, updated)
-    try:
+
+    def call_engine() -> None:
         while (unequal := layout.engine.step(step, layout.stream(), waits)) and replicas:
             replicas.heal(layout, unequal)
             weights.before_update()
-        if pending:
-            pending.wait_for_unguardable()
-        weights.after_update()
-        if state:
-            state.after_update()
-        # So that autograd notices a step between a forward pass and its backward pass.
-        torch.autograd.graph.increment_version(updated)
-        if replicas:
-            replicas.step_done(adopted.number, updated)
-    finally:
-        if pending:  # even after Ctrl-C, whose handler may save the weights
-            pending.guard()
+
+    def update() -> None:
+        try:
+            call_engine()
+            if pending:
+                pending.wait_for_unguardable()
+            weights.after_update()
+            if sharded := state or adopted.owned:
+                sharded.after_update()
+            # So that autograd notices a step between a forward pass and its backward pass.
+            torch.autograd.graph.increment_version(updated)
+            if replicas:
+                replicas.step_done(adopted.number, updated)
+        finally:
+            if pending:  # even after Ctrl-C, whose handler may save the weights
+                pending.guard()
+
+    if adopted.own_step and adopted.owned:  # whose own step comes between the two stages
+        step.stage = _C.Stage.GRADIENTS_TO_OWNERS
+        call_engine()
+        step.stage = _C.Stage.WEIGHTS_TO_REPLICAS
+        adopted.own_step.send_weights = update
+    else:
+        update()
 
 
 class EarlyUpdate:

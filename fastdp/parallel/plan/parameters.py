@@ -1,6 +1,6 @@
 """Lists a model's parameters, and what each of them needs from the plan."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +20,8 @@ class OptimizerGroup:
     parameters: Sequence[Tensor]
     # What the kernel keeps for each element. None if the optimizer runs its own `step`.
     state_names: tuple[str, ...] | None
+    # The work of that `step` for one tensor, if each tensor is to have one owner.
+    cost: Callable[[Tensor], float] | None = None
 
 
 @dataclass(eq=False)
@@ -54,7 +56,12 @@ class ParameterInfo:
 
     @property
     def can_be_sharded(self) -> bool:
-        return self.averaged and self.state_names is not None and not self.written_by_model
+        splits = self.state_names is not None or self.needs_one_owner
+        return self.averaged and splits and not self.written_by_model
+
+    @property
+    def needs_one_owner(self) -> bool:
+        return len(self.groups) == 1 and self.groups[0].cost is not None
 
     @property
     def is_addressable(self) -> bool:
@@ -71,7 +78,11 @@ class ParameterInfo:
         dtype = NATIVE_DTYPES.get(self.weight.dtype, _C.DType.BYTE)
         count = self.weight.nbytes if dtype == _C.DType.BYTE else self.weight.numel()
         states = len(self.state_names or ())
-        return _C.ParameterSpec(self.name, count, dtype, role, states, not self.written_by_model)
+        optimizer, cost = -1, 0.0
+        if self.sharded and (cost_of := self.groups[0].cost):
+            optimizer, cost = self.groups[0].optimizer, cost_of(self.weight)
+        compared = not self.written_by_model
+        return _C.ParameterSpec(self.name, count, dtype, role, states, compared, optimizer, cost)
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether a kernel may treat the tensor's memory as it does the weight's."""

@@ -111,6 +111,7 @@ def _describe(
         details.append("trainable" if info.trainable else "frozen")
         details += [f"optimizer {g.optimizer} group {g.number}" for g in info.groups]
         details += info.state_names or ()
+        details += ["with one owner"] * info.needs_one_owner
         details += ["with max_norm"] * info.written_by_model
         lines.append(f"parameter '{info.name}' ({', '.join(details if info.shared else ())})")
     # Later on, each broadcast compares the buffers, which a pass may resize for a while.

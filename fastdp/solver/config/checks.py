@@ -141,6 +141,12 @@ def _check_rule(config: SolverFields) -> None:
         raise FieldError("momentum", f"{config.type} has no momentum. Remove the field.")
     if config.type == "AdamW" and config.regularization_type == "L1":
         raise FieldError("regularization_type", 'AdamW has no L1 decay. Use type: "Adam".')
+    if config.local_lr_auto and config.larc:
+        raise FieldError("larc", "local_lr_auto already gives each tensor a rate. Remove one.")
+    if config.local_lr_auto and config.type != "SGD":
+        raise FieldError("local_lr_auto", f'LARS needs type: "SGD", not "{config.type}".')
+    if config.larc and config.type == "AdamW":
+        raise FieldError("larc", 'LARC has no rule for decoupled decay. Use type: "Adam".')
 
 
 def _check_schedule(config: SolverFields) -> None:

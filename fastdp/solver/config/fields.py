@@ -19,6 +19,7 @@ CHOICES = {
         *("multifixed", "cosine"),
     ),
     "regularization_type": ("L1", "L2"),
+    "larc_policy": ("scale", "clip"),
     # In the order of Caffe's enum numbers.
     "solver_mode": ("CPU", "GPU"),
     "snapshot_format": ("HDF5", "BINARYPROTO"),
@@ -63,10 +64,15 @@ class SolverFields:
     stageiter: list[int] = field(default_factory=list)
     warmup_iter: int = 0
     warmup_start_lr: float = 0.0
+    local_lr_auto: bool = False
+    local_gw_ratio: float = 0.001
     # From NVIDIA's Caffe.
     rampup_interval: int = 0
     rampup_lr: float = 0.0
     min_lr: float = 0.0
+    larc: bool = False
+    larc_policy: str = "scale"
+    larc_eta: float = 0.001
 
     display: int = 0
     average_loss: int = 1
@@ -89,6 +95,10 @@ class SolverFields:
 
     # Where the file was, for the paths that are relative to it.
     _path: str | None = field(default=None, compare=False, repr=False)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle from an earlier release lacks the newer fields, which get their defaults."""
+        SolverFields.__init__(self, **state[1])
 
 
 def field_types() -> Mapping[str, Any]:

@@ -13,9 +13,7 @@ class Switch(NamedTuple):
 
 
 SWITCHES = {
-    "local_lr_auto": Switch(bool, False, "LARS, from Intel's Caffe"),
     "disabled_update": Switch(bool, False, "training without updates, from Intel's Caffe"),
-    "larc": Switch(bool, False, "LARC, from NVIDIA's Caffe"),
     "larc_turbo": Switch(bool, False, "a variant of LARC, from NVIDIA's Caffe"),
     "momentum_policy": Switch(str, "fixed", "a momentum schedule, from NVIDIA's Caffe"),
     "weight_decay_policy": Switch(str, "fixed", "a decay schedule, from NVIDIA's Caffe"),
@@ -34,9 +32,6 @@ HARMLESS: dict[str, Any] = {
     "test_and_snapshot_last_epochs": int,
     "store_blobs_in_old_format": bool,
     # These only tune what one of the switches turns on.
-    "local_gw_ratio": float,
-    "larc_policy": str,
-    "larc_eta": float,
     "max_momentum": float,
     "momentum_power": float,
     "max_weight_decay": float,

@@ -1,5 +1,6 @@
 """Seeded properties of the bucket and shard plan."""
 
+import functools
 import random
 from itertools import pairwise
 
@@ -31,6 +32,45 @@ def assert_apart(extents, total):
 
 
 CASES = [random_case(seed) for seed in range(300)]
+
+
+def whole_tensor_plan(seed):
+    pick = random.Random(seed)
+    sides = [0, 1, 7, 64, 256, 4096]
+    shapes = [(pick.choice(sides), pick.choice(sides)) for _ in range(pick.randint(1, 60))]
+    ranks, cap = pick.choice([2, 3, 8]), pick.choice([1, 2**20, 2**40])
+    return [a * b for a, b in shapes], ranks, plan_of_matrices(shapes, ranks, cap)
+
+
+def plan_of_matrices(shapes, ranks, cap):
+    spec = functools.partial(_C.ParameterSpec, "p", dtype=_C.DType.FLOAT32, role=_C.Role.SHARDED)
+    specs = [spec(a * b, states=0, optimizer=0, cost=a * b * min(a, b)) for a, b in shapes]
+    return _C.Plan(specs, ranks, cap, True)
+
+
+def test_whole_tensors_have_one_owner_within_its_share_and_little_padding():
+    for counts, ranks, plan in map(whole_tensor_plan, range(300)):
+        buckets, placements = plan.buckets, plan.placements
+        held, padded = [0] * ranks, [0] * ranks
+        for count, placement in zip(counts, placements, strict=True):
+            pieces = [(piece.owner, piece.count) for piece in placement.pieces]
+            assert pieces == [(placement.owner, count)] * (count > 0)
+            held[placement.owner] += count
+            padded[placement.owner] += -(-count // 64) * 64
+        for bucket in buckets:
+            inside = [(placements[i].offset * 4, counts[i] * 4) for i in bucket.parameters]
+            assert_apart(inside, bucket.count * 4)
+        assert max(held) <= sum(counts) / ranks + max(counts)
+        assert sum(b.shard_count for b in buckets) <= max(padded) * 9 / 8 + 64 * len(buckets)
+        assert plan.state_bytes == 0
+
+
+def test_whole_tensors_are_balanced_by_cost_and_equal_layers_need_no_padding():
+    plan = plan_of_matrices([(64, 64), (64, 64), (4, 1024), (4, 1024)], 2, 1)
+    owners = [placement.owner for placement in plan.placements]
+    assert {*owners[:2]} == {*owners[2:]} == {0, 1}
+    plan = plan_of_matrices([(256, 256)] * 6, 2, 1)
+    assert (len(plan.buckets), plan.weight_bytes) == (3, 6 * 256 * 256 * 4)
 
 
 def test_each_element_has_exactly_one_owner():

@@ -57,14 +57,9 @@ def public(name):
 @pytest.mark.parametrize(("name", "caffe"), public("expected.json").items())
 def test_public_file_gives_what_caffe_reads(name, caffe):
     rejected = caffe.get("rejected", {})
-    for switch in {"larc", "local_lr_auto"} & set(rejected):
-        with pytest.raises(FastdpError, match=f"{name}:{caffe['error_line']}: {switch}: "):
-            SolverConfig.from_file(PUBLIC / name)
-    switched_off = ["larc=false"] * ("larc" in rejected)
-    switched_off += ["local_lr_auto=false"] * ("local_lr_auto" in rejected)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        config = reader.read_file(SolverConfig, PUBLIC / name, switched_off)
+        config = SolverConfig.from_file(PUBLIC / name)
 
     expected = dict(caffe.get("fields") or caffe["fields_without_rejected"])
     expected.pop("solver_type", None)
@@ -208,7 +203,11 @@ def test_strings_keep_what_is_in_them():
         ("test_state { snapshot: 1 }", 'unknown field "snapshot"'),
         ("// note", "Comments begin with #"),
         ("layer { }", "looks like a net file"),
-        ("larc: true", "larc: turns on LARC"),
+        ("larc_turbo: true", "larc_turbo: turns on a variant of LARC"),
+        ("larc: true local_lr_auto: true", "larc: local_lr_auto already gives"),
+        ('local_lr_auto: true type: "AdaGrad"', "local_lr_auto: LARS needs"),
+        ('larc: true type: "AdamW"', "larc: LARC has no rule"),
+        ('larc_policy: "cap"', "larc_policy: unknown value"),
         ('momentum_policy: "poly"', "momentum_policy: turns on a momentum schedule"),
         ("solver_data_type: FLOAT16", "solver_data_type: turns on"),
         ("max_lr: 0.1", "max_lr: turns on a cyclical rate"),
