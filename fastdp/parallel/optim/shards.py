@@ -19,6 +19,9 @@ def array_keys(layout: Layout, info: ParameterInfo, names: tuple[str, ...]) -> t
 
 
 def require_intact(layout: Layout) -> None:
+    # An owner is known to have finished its update only once its weights have arrived.
+    if gathering := layout.engine.gathering:
+        layout.engine.wait_for_weights(len(gathering), layout.stream())
     if not layout.engine.intact:
         raise TrainingError(
             "an update was interrupted, so the optimizer state is a mix of two steps. Save "
