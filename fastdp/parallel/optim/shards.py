@@ -65,8 +65,6 @@ class StateShards:
             require_intact(layout)
             return _shard(transport.state_of(owner), bucket)
         if self._fetched_bucket != number:
-            if gathering := layout.engine.gathering:
-                layout.engine.wait_for_weights(len(gathering), layout.stream())
             require_intact(layout)
             self._fetched_bucket, self._fetched = number, {}
         if owner not in self._fetched:
