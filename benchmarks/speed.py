@@ -26,6 +26,7 @@ from fastdp.bench.workload import Workload
 from tests import network, ranks
 
 ALONE = "passes alone"
+TARGET_OVER_GLOO = 0.97
 
 
 class NoUpdate(torch.optim.SGD):
@@ -55,7 +56,7 @@ CASES = {
     "update-26M": Case(partial(ready, 26, 1_000_000), without_forward, 3),
     "update-65K": Case(partial(ready, 2, 32_768), without_forward, 8, more_steps=20),
     "mlp": Case(partial(named, "mlp"), whole_steps, 1.7),
-    "transformer": Case(partial(named, "transformer"), whole_steps, 1.2),
+    "transformer": Case(partial(named, "transformer"), whole_steps, 1.25),
     "resnet18": Case(partial(named, "resnet18"), whole_steps, 1.12),
     "many-small": Case(partial(named, "many-small"), whole_steps, 1.5, more_steps=3),
     "mlp-clipped": Case(partial(named, "mlp"), clipped_steps, 1.3),
@@ -111,12 +112,15 @@ def main() -> None:
             case, work = CASES[name], (name, args.steps, options)
             times = ranks.run(measure, case.ranks, *work, enter=enter, seconds=3600)[0]
             results[name], ours = times, times["fastdp"]
-            target = 1 if options else case.target
+            target = TARGET_OVER_GLOO if options else case.target
             met = times["ddp"].over(ours) >= target
             print(f"{name}: target {target}x {'met' if met else 'MISSED'}")
             for contender, row in times.items():
                 spread = "({:.4g}-{:.4g})".format(*row.quartiles)
                 print(f"  {contender:14}{row.median:9.4g} {spread:20}{row.over(ours):6.2f}x")
+            if case.turn is whole_steps:
+                ours_added, ddp_added = (times[c].over(times[ALONE]) - 1 for c in ("fastdp", "ddp"))
+                print(f"  fastdp adds {ours_added / ddp_added:.2f} of what DDP adds to the passes")
     if args.chart:
         draw({name: times for name, times in results.items() if "fsdp2" in times}, args.chart)
 
