@@ -63,6 +63,11 @@ def _layer(field: Field, fields: str | list[Field]) -> Block:
     if isinstance(fields, str):
         field.fail("takes a block in braces, not a value.")
     kind, is_old = _LAYER_BLOCKS[field.name], field.name == "layers"
+    if is_old and any(each.name == "layer" for each in fields):
+        field.fail(
+            "a layer block inside it is the form of Caffe's first version. Convert the file with "
+            "Caffe's upgrade_net_proto_text."
+        )
     head = _read(kind, [each for each in fields if each.name in ("name", "type")])
     layer_type = _OLD_TYPES.get(head.type.replace("_", "").upper()) if is_old else None
     layer_type = layer_type or head.type

@@ -177,6 +177,18 @@ CASES = {
         each("Convolution", "plain", "num_output: 1 kernel_size: 1 stride: 2"),
         each("Convolution", "column", "num_output: 2 kernel_size: 1 stride: 2 pad: 1 dilation: 2", stem="thin"),
     ]),
+    # Caffe takes these, and torch's operators do not.
+    "beyond_torch": Case([
+        learned("x", 2, 3, 4, 4), learned("rows", 4, 3),
+        each("Convolution", "x", "num_output: 2 kernel_size: 5 stride: 2",
+             "num_output: 2 kernel_h: 2 kernel_w: 4 dilation: 2 pad: 1 stride: 3"),
+        each("Im2col", "x", "kernel_size: 5 stride: 2"),
+        each("Convolution", "rows", "num_output: 2 kernel_size: 1", "num_output: 6 group: 3 bias_term: false",
+             stem="of_rows"),
+        each("Convolution", "x", "num_output: 2 kernel_size: 3 pad: 1 axis: -1", stem="of_last"),
+        each("Deconvolution", "rows", "num_output: 2 kernel_size: 1"),
+        each("BatchNorm", "x", "eps: 0", "eps: 0 use_global_stats: true"),
+    ]),
     "volumes": Case([
         learned("x", 2, 2, 3, 4, 3),
         each("Convolution", "x", "num_output: 2 kernel_size: 2 pad: 1 stride: 1 stride: 2 stride: 1",

@@ -55,6 +55,8 @@ def register_layer(layer_type: str, factory: python.Factory) -> None:
 def make(spec: Block, definition: Definition) -> Layer:
     if spec.type in _registered:
         return python.Registered(spec, definition, _registered[spec.type])
+    if not spec.type:
+        raise InputError('it has no type. Add one, such as type: "ReLU".')
     if spec.type not in BUILT_IN:
         raise InputError(
             f"fastdp has no layer of the type {quoted(spec.type)}."

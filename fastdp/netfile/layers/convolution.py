@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp.errors import InputError
-from fastdp.netfile.layers.base import MANY, Layer, Shape, axis_of, require_images
+from fastdp.netfile.layers.base import MANY, Layer, Shape, axis_of, mismatch, require_images
 from fastdp.netfile.schema import Block
 
 
@@ -22,7 +22,7 @@ def per_axis(param: Block, field: str, axes: int, default: int | None) -> Shape:
         if sizes or axes != 2:
             raise InputError(f"{' and '.join(pair)} are for two axes, and in place of {field}.")
         sizes = [getattr(param, name) for name in pair]
-    if not sizes and default is None:
+    if axes and not sizes and default is None:
         raise InputError(f"it needs {field}, or {' and '.join(pair)}.")
     if len(sizes) not in (0, 1, axes):
         raise InputError(f"give {field} once, or once for each of the {axes} spatial axes.")
@@ -37,25 +37,32 @@ class _Sliding(Layer):
     def setup(self, *bottoms: Shape) -> None:
         self.axis = axis_of(bottoms[0], self.param.axis)
         axes = len(bottoms[0]) - self.axis - 1
-        if not 1 <= axes <= 3:
+        if axes > 3:
             raise InputError(
                 f"its bottom {list(bottoms[0])} has {axes} spatial axes after axis {self.axis}, "
-                "and fastdp convolves over 1 to 3."
+                "and fastdp convolves over at most 3."
             )
         self.kernel = per_axis(self.param, "kernel_size", axes, None)
         self.stride = per_axis(self.param, "stride", axes, 1)
         self.pad = per_axis(self.param, "pad", axes, 0)
         self.dilation = per_axis(self.param, "dilation", axes, 1)
+        # The least size of the bottom, along each spatial axis, that holds a whole window.
+        self._least = [
+            step * (kernel - 1) + 1 - 2 * pad
+            for kernel, pad, step in zip(self.kernel, self.pad, self.dilation, strict=True)
+        ]
 
-    def require_room(self, bottom: Shape) -> None:
-        sizes = bottom[self.axis + 1 :]
-        for size, kernel, pad, step in zip(
-            sizes, self.kernel, self.pad, self.dilation, strict=True
-        ):
-            if size + 2 * pad <= step * (kernel - 1):
-                raise InputError(
-                    f"its kernel {list(self.kernel)} does not fit into its bottom {list(bottom)}."
-                )
+    def extended(self, x: Tensor) -> Tensor:
+        """Caffe gives one output where a kernel overhangs by less than a stride. It reads zeros."""
+        sizes = x.shape[self.axis + 1 :]
+        lacks = [max(least - size, 0) for least, size in zip(self._least, sizes, strict=True)]
+        if not any(lacks):
+            return x
+        if any(lack >= stride for lack, stride in zip(lacks, self.stride, strict=True)):
+            raise InputError(
+                f"its kernel {list(self.kernel)} does not fit into its bottom {list(x.shape)}."
+            )
+        return F.pad(x, [side for lack in reversed(lacks) for side in (0, lack)])
 
 
 class Convolution(_Sliding):
@@ -79,17 +86,21 @@ class Convolution(_Sliding):
             self.add_blob("bias", (param.num_output,), param.bias_filler)
 
     def weight_sides(self, bottom: Shape) -> tuple[int, int]:
-        self.require_room(bottom)
         return self.param.num_output, bottom[self.axis]
 
     def compute(self, *tensors: Tensor) -> list[Tensor]:
         count = len(self.bottoms)
+        if count > 1 and any(x.shape != tensors[0].shape for x in tensors[:count]):
+            raise mismatch("its bottoms must have one shape", *tensors[:count])
         return [self._apply_to(bottom, *tensors[count:]) for bottom in tensors[:count]]
 
     def _apply_to(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        batch = x.shape[: self.axis]
+        x, batch = self.extended(x), x.shape[: self.axis]
         if self.axis != 1:
             x = x.reshape(math.prod(batch), *x.shape[self.axis :])
+        if not self.kernel:  # with no spatial axis it is a dense layer, in groups
+            y = self.functions[0](x[..., None], weight[..., None], bias, groups=self.param.group)
+            return y.reshape(*batch, -1)
         if x.is_cpu and x.dim() == 4:
             # A CPU convolves and pools faster in channels-last layout, which later layers keep.
             # But there oneDNN corrupts memory for some strided kernels (seen with torch 2.14).
@@ -113,14 +124,17 @@ class Deconvolution(Convolution):
     def weight_sides(self, bottom: Shape) -> tuple[int, int]:
         return bottom[self.axis], self.param.num_output
 
+    def extended(self, x: Tensor) -> Tensor:
+        return x  # its windows lie in the top
+
 
 class Im2col(_Sliding):
     def setup(self, *bottoms: Shape) -> None:
         require_images(bottoms[0])
         super().setup(*bottoms)
-        self.require_room(bottoms[0])
 
     def compute(self, x: Tensor) -> Tensor:
+        x = self.extended(x)
         columns = F.unfold(x, self.kernel, self.dilation, self.pad, self.stride)
         room = x.shape[2] + 2 * self.pad[0] - self.dilation[0] * (self.kernel[0] - 1) - 1
         return columns.reshape(*columns.shape[:2], room // self.stride[0] + 1, -1)

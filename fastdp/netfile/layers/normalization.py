@@ -19,6 +19,7 @@ def batch_norm(
     if x.numel() == x.shape[1]:  # torch refuses a single value
         y = x * 0 if bias is None else x * 0 + bias.view_as(x)
         return y, x.detach().flatten(), variance
+    eps = eps or torch.finfo(torch.float32).tiny  # torch refuses 0, which Caffe takes
     return F.batch_norm(x, mean, variance, scale, bias, True, 1.0, eps), mean, variance
 
 
@@ -28,6 +29,8 @@ class BatchNorm(Layer):
     section = "batch_norm"
 
     def setup(self, *bottoms: Shape) -> None:
+        if not self.param.eps >= 0:
+            raise InputError(f"eps must be 0 or more; got {self.param.eps:g}.")
         channels, zero = bottoms[0][axis_of(bottoms[0], 1)], fillers.constant(0)
         for name, size in (("mean_sum", channels), ("variance_sum", channels), ("weight_sum", 1)):
             self.add_blob(name, (size,), zero, is_learned=False)

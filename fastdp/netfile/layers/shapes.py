@@ -140,7 +140,7 @@ class ArgMax(Layer):
 
     def compute(self, x: Tensor) -> Tensor:
         param, has_axis = self.param, "axis" in self.param
-        axis = axis_of(x.shape, param.axis) if has_axis else 1
+        axis = axis_of(x.shape, param.axis) if has_axis else axis_of(x.shape, 0) + 1
         scores = x.detach() if has_axis else x.detach().reshape(len(x), -1)
         if not 1 <= param.top_k <= scores.shape[axis]:
             raise InputError(f"top_k must be from 1 to {scores.shape[axis]}; got {param.top_k}.")
