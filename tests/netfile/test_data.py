@@ -179,6 +179,7 @@ SMALL, LARGE = (datasets.datum(np.ones((1, n, n), np.uint8), 0) for n in (2, 3))
         ("images", write("images.txt", b"a.png 1.5"), "images.txt:1: expected a line like"),
         ("images", write("images.txt", "a.png 1".encode("utf-16")), "saved as UTF-16"),
         ("images", write("images.txt", b"\n"), "images.txt is empty"),
+        ("hdf5", lambda: os.remove("b.h5"), 'files.txt:2: "b.h5" does not exist'),
         ("hdf5", write("b.h5", b"text"), "b.h5 is damaged"),
         (
             "hdf5",
@@ -196,6 +197,34 @@ def test_bad_data_names_the_file_the_layer_and_the_cause(source, damage, cause):
     damage()
     with pytest.raises(InputError, match=f'^net.prototxt:1: layer "x": .*{cause}'):
         batches(SOURCES[source](5)).next()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (Path.touch, '"image 4.png" is damaged, or is not an image'),
+        (lambda path: path.write_text("<html>"), '"image 4.png" is damaged, or is not an image'),
+        (Path.mkdir, "Cannot read .*image 4.png: Is a directory"),
+    ],
+)
+def test_a_listed_file_that_is_no_image_is_found_before_its_turn(damage, cause):
+    Path("net.prototxt").write_text(SOURCES["images"](1).replace("shuffle: true rand_skip: 4", ""))
+    net = netfile.load("net.prototxt")
+    net.verify()
+    os.remove("images/image 4.png")
+    damage(Path("images/image 4.png"))
+    with pytest.raises(InputError, match=f'^net.prototxt:1: layer "x": .*images.txt:5: {cause}'):
+        net.verify()
+
+
+def test_a_list_of_bare_names_gives_the_label_0():
+    for name, value in ((b"a.png", 7), (b"not-utf-8-\xe9.png", 9)):
+        Path(os.fsdecode(name)).write_bytes(datasets.png(np.full((3, 1, 1), value, np.uint8)))
+    Path("bare.txt").write_bytes(b"a.png\nnot-utf-8-\xe9.png\n")
+    with pytest.warns(UserWarning, match="bare.txt has no labels"):
+        batch = batches(layer("ImageData", "", "x y", 'source: "bare.txt" batch_size: 2')).next()
+        netfile.load("net.prototxt").verify()
+    assert (batch["x"][:, 0, 0, 0].tolist(), batch["y"].tolist()) == ([7, 9], [0, 0])
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,12 @@ class HDF5Files(Source):
             raise InputError("HDF5Data takes no transform_param.")
         source = self.path()
         folders = (*self.definition.folders, source.parent)
-        self._paths = [find(line, folders) for _, line in listed_lines(source)]
+        self._paths: list[Path] = []
+        for number, line in listed_lines(source):
+            try:
+                self._paths.append(find(line, folders))
+            except InputError as error:
+                raise InputError(f"{files.shown(source)}:{number}: {error}") from None
         shapes = []
         for path in self._paths:
             with self._datasets(path) as datasets:

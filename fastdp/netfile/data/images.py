@@ -1,5 +1,6 @@
 """ImageData, and ENet's DenseImageData: image files that a text file lists."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from fastdp import files
 from fastdp.errors import InputError
-from fastdp.messages import quoted
+from fastdp.messages import quoted, warn
 from fastdp.netfile.blob import Array
-from fastdp.netfile.data.source import Source, in_parallel, listed_lines
+from fastdp.netfile.data.source import Source, in_parallel, library, listed_lines
 from fastdp.netfile.data.transform import Transform, decode
 from fastdp.netfile.definition import find
 
@@ -32,7 +33,7 @@ class _Listed(Source, Generic[Label]):
         self._list = files.shown(path)
         self._folders = [folder.absolute() for folder in (*self.definition.folders, path.parent)]
         self.entries: list[tuple[int, str, Label]] = []
-        for number, line in listed_lines(path):
+        for number, line in self.lines(path):
             if not (match := self.line_form.fullmatch(line)):
                 raise InputError(
                     f"{self._list}:{number}: expected a line like {quoted(self.line_example)}, got "
@@ -43,14 +44,24 @@ class _Listed(Source, Generic[Label]):
         self.size: tuple[int, int] = param.new_height, param.new_width
         self.transform = Transform(self)
 
+    def lines(self, path: Path) -> list[tuple[int, str]]:
+        return listed_lines(path)
+
     def label(self, text: str) -> Label:
         raise NotImplementedError
 
     def verify(self) -> None:
-        for line, *names in self.entries:
-            for name in names:
-                if isinstance(name, str):
-                    self.locate(line, name)
+        """Reads only the first bytes of each file. Decoding all of them would take an epoch."""
+        is_image = library("cv2").haveImageReader
+
+        def check(entry: tuple[int, str, Label]) -> None:
+            line, *names = entry
+            for name in (name for name in names if isinstance(name, str)):
+                path, _ = self.fetch(line, name, 0)
+                if not is_image(os.fsencode(path)):
+                    raise InputError(f"{self.named(line, name)} is damaged, or is not an image.")
+
+        in_parallel(check, self.entries)
 
     def chosen(self, records: Iterable[int]) -> list[tuple[int, str, Label]]:
         count = len(self.entries)
@@ -60,9 +71,11 @@ class _Listed(Source, Generic[Label]):
             for epoch, index in places
         ]
 
-    def locate(self, line: int, name: str) -> Path:
+    def fetch(self, line: int, name: str, size: int = -1) -> tuple[Path, bytes]:
+        """Where a listed file is, and up to `size` of its bytes."""
         try:
-            return find(self.param.root_folder + name, self._folders)
+            path = find(self.param.root_folder + name, self._folders)
+            return path, files.read(path, size)
         except InputError as error:
             raise InputError(f"{self._list}:{line}: {error}") from None
 
@@ -70,7 +83,7 @@ class _Listed(Source, Generic[Label]):
         return f"{self._list}:{line}: {quoted(name, 200)}"
 
     def load(self, line: int, name: str, size: tuple[int, int], is_label: bool = False) -> Array:
-        data, is_color = files.read(self.locate(line, name)), self.param.is_color and not is_label
+        data, is_color = self.fetch(line, name)[1], self.param.is_color and not is_label
         return decode(data, self.named(line, name), is_color, size, is_label)
 
 
@@ -78,6 +91,14 @@ class ImageList(_Listed[float]):
     section = "image_data"
     line_form = re.compile(r"(.*\S)\s+([+-]?\d+)(?:\.0*)?")
     line_example = "images/cat.jpg 3"
+
+    def lines(self, path: Path) -> list[tuple[int, str]]:
+        """Caffe takes a list of bare names. Among lines with labels, one without is a mistake."""
+        lines = listed_lines(path)
+        if any(len(line.split()) > 1 for _, line in lines):
+            return lines
+        warn(f"{files.shown(path)} has no labels, so every image gets the label 0.")
+        return [(number, f"{line} 0") for number, line in lines]
 
     def label(self, text: str) -> float:
         return float(text)
