@@ -3,7 +3,7 @@
 docs/pycaffe.md lists what differs from Caffe.
 """
 
-from fastdp.caffe.nccl import NCCL
+from fastdp.caffe.nccl import NCCL, has_nccl
 from fastdp.caffe.net import Net
 from fastdp.caffe.process import (
     Timer,
@@ -45,6 +45,7 @@ __all__ = [
     "SGDSolver",
     "Timer",
     "get_solver",
+    "has_nccl",
     "init_log",
     "log",
     "set_device",

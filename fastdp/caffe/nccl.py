@@ -13,6 +13,11 @@ class _Solver(Protocol):
     def _broadcast(self) -> None: ...
 
 
+def has_nccl() -> bool:
+    """Scripts ask before they use several devices. fastdp's `NCCL` needs no such library."""
+    return True
+
+
 class NCCL:
     """Joins `solver` to those of the other processes that pass the same `uid`, on CPUs too.
 

@@ -70,6 +70,7 @@ class Net(Weighted):
         self._list_layers([layer.name for layer in layers], views, blobs)
         held = {name: x for layer in graph.data_layers for name, x in layer.source.inputs.items()}
         self.blobs = {name: held.get(name) or Blob(shape) for name, shape in graph.shapes().items()}
+        self._blob_names = list(self.blobs)
         self.inputs = [top for layer in layers if layer.spec.type == "Input" for top in layer.tops]
         self.outputs = graph.output_names
         self.top_names = {layer.name: layer.tops for layer in layers}

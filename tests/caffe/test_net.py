@@ -44,6 +44,7 @@ def test_it_shows_the_files_layers_and_blobs(net):
         "h": (2, 4),
         "y": (2, 2),
     }
+    assert net._blob_names == ["x", "h", "y"]
     assert [layer.type for layer in net.layers] == ["Input", "InnerProduct", "ReLU", "InnerProduct"]
     assert (net.bottom_names["y"], net.top_names["relu"], net.blobs["h"].channels) == (
         ["h"],

@@ -185,6 +185,10 @@ def example(_, __, folder):
         runpy.run_path(str(Path(__file__).parents[2] / "examples/lenet/pycaffe_style.py"))["main"]()
 
 
+def test_a_script_that_asks_may_use_several_devices():
+    assert caffe.has_nccl() is True
+
+
 def test_example_script():
     run(example, 1, Path.cwd())
     nets.assert_as_in_caffe(archive.read(Path("s_iter_20.safetensors"))["model"], CASE)
