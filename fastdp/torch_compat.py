@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch import eager_transforms, vmap
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -80,11 +81,19 @@ check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 torch_function_disabled = torch._C.DisableTorchFunctionSubclass
+functorch_disabled = torch._C._DisableFuncTorch
 VERSION_GETTER = Tensor._version.__get__  # type: ignore[attr-defined]
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
+
+# Where torch.func wraps its arguments, without asking their class.
+FUNCTORCH_ENTRIES = (
+    (vmap, "_add_batch_dim"),
+    (eager_transforms, "_wrap_for_grad"),
+    (eager_transforms, "_wrap_functional_tensor"),
+)
 
 _aten = torch.ops.aten
 FOREACH_NORM_OPS = (_aten._foreach_norm.Scalar,)

@@ -62,7 +62,8 @@ void bind_engine(py::module_& module) {
   py::enum_<Operation>(module, "Operation")
       .value("LOAD_STATE", Operation::kLoadState)
       .value("SAVE_STATE", Operation::kSaveState)
-      .value("NEW_PLAN", Operation::kNewPlan);
+      .value("NEW_PLAN", Operation::kNewPlan)
+      .value("ASSIGNED", Operation::kAssigned);
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init([](std::shared_ptr<Plan> plan, std::shared_ptr<Device> device,
@@ -125,6 +126,7 @@ void bind_engine(py::module_& module) {
       .def_property_readonly(
           "buckets_sent",
           [](const Engine& self) { return self.reduction() ? self.reduction()->sent : 0; })
+      .def_property_readonly("had_second_gradient", &Engine::had_second_gradient)
       .def_property_readonly("gathers", &Engine::gathers);
 }
 

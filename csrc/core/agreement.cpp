@@ -56,6 +56,8 @@ const char* doing(uint64_t operation) {
       return "collecting sharded optimizer state";
     case Operation::kNewPlan:
       return "taking in a new optimizer, parameter or comm hook";
+    case Operation::kAssigned:
+      return "averaging tensors that were assigned to .grad";
   }
   return "doing something unknown";
 }

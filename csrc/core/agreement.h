@@ -23,6 +23,7 @@ enum class Operation {
   kLoadState,
   kSaveState,
   kNewPlan,
+  kAssigned,
 };
 
 // An order-dependent hash of 64-bit words.

@@ -54,9 +54,10 @@ void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream str
       throw TrainingError(text("parameter '", name,
                                "' got a second gradient in one backward pass, "
                                "after its first had left. Reentrant checkpointing of a shared "
-                               "weight does that. Pass overlap=\"none\" to fuse(), or "
+                               "weight does that. Pass static_graph=True or overlap=\"none\", or "
                                "use_reentrant=False to checkpoint()."));
     }
+    had_second_gradient_ |= entry.gradient != nullptr;
     if (!std::exchange(entry.ready, true)) {
       ++reduction.ready;
       if (--reduction.missing[bucket] == 0) reduction.filled[bucket] = reduction.ready;

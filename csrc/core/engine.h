@@ -85,6 +85,8 @@ class Engine {
   // The bucket that leaves at this position.
   const Bucket& bucket_at(int position) const { return plan_->buckets[order_[position]]; }
   int64_t gathers() const { return gathers_; }
+  // Whether any parameter has ever got two gradients in one backward pass.
+  bool had_second_gradient() const { return had_second_gradient_; }
 
  private:
   template <class Body>
@@ -132,6 +134,7 @@ class Engine {
   std::vector<Stream> model_streams_;
   Stream step_stream_ = 0;
   int64_t reductions_ = 0, steps_ = 0, gathers_ = 0;
+  bool had_second_gradient_ = false;
   std::atomic<bool> busy_{false}, updating_{false};
   std::exception_ptr failure_;
   int process_;

@@ -55,8 +55,9 @@ void Engine::open_step(Header header, const Step& step, std::vector<int>* unequa
     if (role == Role::kLocal) continue;
     header.gradients.add(uint64_t(update.parameter) << 32 | update.group);
     if (update.gradient && role == Role::kSharded) header.gradients.add(0);
-    const bool counts = step.groups[update.group].counts_steps();
-    header.steps.add_real(counts ? *update.step : *update.step > 0);
+    // Without a step count it matters only whether the state has begun, and only if there is any.
+    const Hyper& hyper = step.groups[update.group];
+    header.steps.add_real(hyper.counts_steps() ? *update.step : hyper.states() && *update.step > 0);
   }
   agreement_->on(header, weights_to_compare(step), unequal);
 }

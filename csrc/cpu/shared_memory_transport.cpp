@@ -12,8 +12,9 @@ namespace fastdp::cpu {
 struct alignas(64) SharedMemoryTransport::Control {
   static_assert(std::atomic<uint64_t>::is_always_lock_free, "a lock would not cross processes");
   std::atomic<uint64_t> counters[kCounters];
-  std::atomic<uint64_t> squares_rounds[2];  // of the gradients', and of the weights'
-  std::atomic<uint64_t> failed;             // set after `reason`
+  // For the gradients' sums and for the weights': one more than their round, so that 0 is none.
+  std::atomic<uint64_t> squares_rounds[2];
+  std::atomic<uint64_t> failed;  // set after `reason`
   char reason[1024];
 };
 
@@ -99,16 +100,16 @@ void SharedMemoryTransport::update_replicas(const std::vector<const UpdateBatch*
 void SharedMemoryTransport::publish_squares(const double* sums, bool weights) {
   for (int half = 0; half <= int{weights}; ++half) {
     std::atomic<uint64_t>& published = control(group_.rank).squares_rounds[half];
-    if (published.load(std::memory_order_relaxed) == round()) continue;
+    if (published.load(std::memory_order_relaxed) == round() + 1) continue;
     const int64_t start = half * squares_bytes_;
     std::memcpy(squares(group_.rank) + start, sums + start / sizeof(double), squares_bytes_);
-    published.store(round(), std::memory_order_release);
+    published.store(round() + 1, std::memory_order_release);
   }
 }
 
 bool SharedMemoryTransport::fetch_squares(int owner, double* sums, bool weights,
                                           std::chrono::steady_clock::time_point deadline) {
-  while (control(owner).squares_rounds[weights].load(std::memory_order_acquire) != round()) {
+  while (control(owner).squares_rounds[weights].load(std::memory_order_acquire) != round() + 1) {
     if (std::chrono::steady_clock::now() >= deadline) return false;
     std::this_thread::yield();
   }

@@ -47,9 +47,11 @@ def fuse_line(options: Options) -> str:
 
 def _held_bytes(contender: Contender) -> int:
     """What a schedule changes: the optimizer's state, and the buckets for the gradients."""
-    plan = contender.model._coordinator.layout.plan  # type: ignore[union-attr]
-    whole = [entry for entry in contender.optimizer.state.values() if isinstance(entry, dict)]
-    return int(plan.state_bytes + plan.gradient_bytes + sum(t.nbytes for t in tensors_in(whole)))
+    model: Any = contender.model
+    optimizers = filter(None, (contender.optimizer, contender.second))
+    whole = [e for optimizer in optimizers for e in optimizer.state.values() if isinstance(e, dict)]
+    state = model.stats()["sharded_state_bytes"] + sum(t.nbytes for t in tensors_in(whole))
+    return int(state + model._coordinator.layout.plan.gradient_bytes)
 
 
 def _in_force(contender: Contender) -> tuple[object, ...]:
@@ -89,7 +91,7 @@ class _Search:
                 best = row
         return best
 
-    def race(self, options: Options, *caveats: str) -> None:
+    def try_out(self, options: Options, *caveats: str) -> None:
         gc.collect()  # the last race's models
         with contextlib.suppress(UnavailableError):  # a transport that these ranks cannot use
             candidate = with_fastdp(self.load, process_group=self._group, **options)
@@ -148,7 +150,7 @@ def tune(job: Job, rank: int, world_size: int, device: torch.device) -> dict[str
     with tqdm(unit="turn", leave=False, disable=True if rank else None) as bar:
         search = _Search(job, device, bar)
         for options, *caveats in _candidates(search, device, job.dtype):
-            search.race(options, *caveats)
+            search.try_out(options, *caveats)
     return {
         "version": VERSION,
         "model": job.model,

@@ -14,11 +14,10 @@ from fastdp.caffe.process import settings
 from fastdp.caffe.weights import Layer, Weight, Weighted
 from fastdp.errors import InputError
 from fastdp.messages import did_you_mean, listed, quoted
-from fastdp.netfile import wiring
+from fastdp.netfile import loading, wiring
 from fastdp.netfile.batches import Batch, Batches
 from fastdp.netfile.blob import Array, Blob, Mirror
 from fastdp.netfile.data.memory import Arrays
-from fastdp.netfile.definition import Definition
 from fastdp.netfile.graph import Graph
 from fastdp.netfile.layers import base
 from fastdp.netfile.layers.data import DataLayer
@@ -53,7 +52,7 @@ class Net(Weighted):
             raise InputError(f"Net needs a phase, caffe.TRAIN or caffe.TEST; got {phase!r}.")
         name = "TRAIN" if phase == TRAIN else "TEST"
         state = {"phase": name, "level": level, "stage": stages or ()}
-        definition = Definition.from_file(network_file).in_state(name, state)
+        definition = loading.from_file(network_file).in_state(name, state)
         graph = Graph(dataclasses.replace(definition, seed=settings.seed))
         super().__init__()
         self._show(graph.to(settings.device()), Batches(graph).next)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -82,12 +82,21 @@ def construct(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwar
         arguments.pop("broadcast_buffers", None)  # its older name
     run_dir = options.pop("run_dir", None)
     script_class: Any = type(wrapper)
-    attributes = dict(vars(wrapper))
+    attributes = set(vars(wrapper))
+
+    def use_torchs(wrapper: Any, added: Collection[str]) -> None:
+        wrapper.__class__ = script_class
+        for name in added:
+            del vars(wrapper)[name]
+        original(wrapper, *args, **kwargs)
+
     recording.stop()
     rewrapping.close_replaced(arguments["module"])
     try:
         if isinstance(arguments["module"], nn.ParameterList):
             raise InputError("it is a list of parameters, whose owner drives DDP's internals.")
+        if rewrapping.hand_sharers_to_torch(arguments["module"]):
+            raise InputError("it shares a parameter with another model, which now gets it too.")
         wrapper.__class__ = subclasses.on_fastdp(script_class)
         DistributedDataParallel.__init__(wrapper, **arguments | options)
     except (InputError, UnavailableError) as error:  # which every rank gets alike
@@ -95,14 +104,12 @@ def construct(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwar
             name = type(arguments["module"]).__name__
             warn(f"This {name} gets torch's DistributedDataParallel, not fastdp's: {error}")
     else:
-        rewrapping.remember(wrapper)
+        added = vars(wrapper).keys() - attributes
+        rewrapping.remember(wrapper, functools.partial(use_torchs, added=added))
         if run_dir:
             recording.start(wrapper, run_dir)
         return
-    wrapper.__class__ = script_class
-    vars(wrapper).clear()
-    vars(wrapper).update(attributes)
-    original(wrapper, *args, **kwargs)
+    use_torchs(wrapper, vars(wrapper).keys() - attributes)
 
 
 def _note_use() -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +23,6 @@ class Definition:
     stages: tuple[str, ...] = ()
     # For the order and the augmentation of the data. All ranks must have the same.
     seed: int = 0
-
-    @staticmethod
-    def from_file(path: str | os.PathLike[str], folders: Sequence[Path] = ()) -> "Definition":
-        """Its paths start in the working directory, then beside it, then in `folders`."""
-        from fastdp.netfile import reader  # late, since it imports protobuf
-
-        bases = (Path(), Path(path).parent, *folders)
-        return Definition(reader.read_file(path), files.shown(path), bases)
-
-    @staticmethod
-    def from_text(text: str, source: str, folders: Sequence[Path] = ()) -> "Definition":
-        from fastdp.netfile import reader
-
-        return Definition(reader.read_text(text, source), source, (Path(), *folders))
 
     def in_state(self, phase: str, override: Mapping[str, Any] | None = None) -> "Definition":
         """The file's own `state` counts over `phase`, and `override` over both. Stages add up."""

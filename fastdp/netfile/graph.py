@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastdp.errors import InputError
 from fastdp.messages import listed
-from fastdp.netfile import plan, wiring
+from fastdp.netfile import loading, plan, wiring
 from fastdp.netfile.definition import Definition
 from fastdp.netfile.layers.base import Layer, Shape, Slot
 from fastdp.netfile.layers.data import DataLayer
@@ -156,7 +156,7 @@ def load(
         "level": level,
         "stage": [stages] if isinstance(stages, str) else stages,
     }
-    return Graph(Definition.from_file(path).in_state(phase, state))
+    return Graph(loading.from_file(path).in_state(phase, state))
 
 
 def _unused_tops(layers: list[Layer]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,19 +14,20 @@ from torch.optim import Optimizer
 from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError, TrainingError
 from fastdp.parallel import open_models
+from fastdp.parallel.averaging.allreduce import Allreduce
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.buffers import BufferSync
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.gradients.hooks import BackwardHooks
 from fastdp.parallel.gradients.reducer import Reducer
-from fastdp.parallel.gradients.sharded_grad import ShardedGrad
+from fastdp.parallel.gradients.sharded_grad import ShardedGrad, whole
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.optim.step import EarlyUpdate, broken_promise, run_step
 from fastdp.parallel.options import Options
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.heap import keep_freed_memory
 from fastdp.parallel.plan.layout import Layout
-from fastdp.parallel.plan.parameters import shared_buffers, shared_parameters
+from fastdp.parallel.plan.parameters import ParameterInfo, shared_buffers, shared_parameters
 from fastdp.parallel.plan.replicas import ReplicaCheck
 from fastdp.parallel.planner import Planner
 
@@ -59,10 +62,17 @@ class Coordinator:
         # Inside join(), once a rank has run out of inputs: steps are local, and nothing is sharded.
         self.is_uneven = False
         self.gradient_scale = 1.0
+        # The optimizers that took their first step then, and for each of them in turn what brings
+        # the ranks' states together, once it steps on all of them.
+        self.first_stepped_in_join: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.before_adoption: list[Callable[[Optimizer], None]] = []
+        # A static graph may give a weight two gradients in a pass, as it may under DDP.
+        self._may_repeat_gradients = options.static_graph
         self._hooks = BackwardHooks(self)
         self._replicas = ReplicaCheck(device)
         self._early: EarlyUpdate | None = None
         self._side_layout: Layout | None = None
+        self._exact_allreduce: Allreduce | None = None
 
         hookable = list(filter(torch_compat.has_step_hooks, optimizers))
         self.planner = planner = Planner(module, hookable, device, options, ranks, self._hooks)
@@ -108,16 +118,23 @@ class Coordinator:
     def sends_during_backward(self) -> bool:
         if self.options.overlap not in (None, "forward"):
             return self.options.overlap != "none"
+        if self._may_repeat_gradients:
+            return False
         # Two streams of collectives in one backward pass could interleave differently by rank.
         return not (self.planner.has_sync_batch_norm or open_models.shares_its_group(self))
 
-    def consider(self, optimizer: Optimizer) -> None:
+    def consider(self, optimizer: Optimizer, has_closure: bool) -> None:
         """Adopts an optimizer that is about to step, if it is this model's."""
-        if self.is_uneven or not self.planner.would_adopt(optimizer):
+        if not self.planner.would_adopt(optimizer, has_closure):
+            return
+        if self.is_uneven:
+            self.first_stepped_in_join.add(optimizer)
             return
         self.require_idle()
         if self._early:
             self._early.require_stepped("another optimizer came between backward() and step()")
+        if self.before_adoption:
+            self.before_adoption.pop()(optimizer)
         if adopted := self.planner.adopt(optimizer):
             self._install(adopted)
 
@@ -150,7 +167,7 @@ class Coordinator:
         self.require_idle()
         self._hooks.reset()
         self.backend.follow_torch_threads()
-        self.planner.refresh(optimizers)
+        self.planner.refresh(optimizers, self.is_uneven)
 
     def before_forward(self, synchronise: bool, is_compiled: bool) -> None:
         """Communicates only for a pass that trains, so that one rank may evaluate alone."""
@@ -220,6 +237,8 @@ class Coordinator:
         if self.gradient_scale != 1:
             grads = (info.parameter.grad for info in self.layout.averaged)
             torch_compat.foreach_mul_([g.data for g in grads if g is not None], self.gradient_scale)
+        if self._may_repeat_gradients and not self._reductions:
+            self._may_repeat_gradients = self.layout.engine.had_second_gradient
         self._reductions += 1
         if self._reductions == _PASSES_BEFORE_NO_OPTIMIZER and not self.optimizers:
             self.planner.notices.no_optimizer(self._reductions)
@@ -239,12 +258,7 @@ class Coordinator:
         self.planner.wait_for_weights()
         self._refresh(self.optimizers)
         was_early = self._early is not None and self._early.confirm(adopted)
-        if self._hooks.unreduced and self.backend.ranks.size > 1 and self._has_gradients():
-            self.planner.notices.not_averaged()
-            self.average_now()
-            self.align_buffers()  # no forward pass may come through the wrapper to do it
-        elif self.reducer.has_assigned_gradients():
-            self.average_now()
+        self._average_what_is_local()
         replicas = None if self.is_uneven else self._replicas
         planner = self.planner
         run_step(adopted, self.reducer, planner.weights, replicas, was_early, planner.pending)
@@ -254,8 +268,33 @@ class Coordinator:
     def weight_norms(self, parameters: Sequence[Tensor]) -> Tensor:
         """Collective, once between backward() and step()."""
         self._refresh(self.optimizers)
+        self._average_what_is_local()
         self.planner.weights.before_update()
         return self.reducer.shards.weight_norms([self.layout.by_id[id(p)] for p in parameters])
+
+    def _average_what_is_local(self) -> None:
+        if self._hooks.unreduced and self.backend.ranks.size > 1 and self._has_gradients():
+            self.planner.notices.not_averaged()
+            self.average_now()
+            self.align_buffers()  # no forward pass may come through the wrapper to do it
+        elif assigned := self.reducer.assigned():
+            if self.options.compress:
+                self._average_uncompressed(assigned)
+            else:
+                self.average_now()
+
+    def _average_uncompressed(self, infos: Sequence[ParameterInfo]) -> None:
+        """A second reduction would round every gradient again, and fp16 loses unscaled ones."""
+        which = zlib.crc32(repr([info.index for info in infos]).encode())
+        self.layout.engine.barrier(_C.Operation.ASSIGNED, self.layout.stream(), which)
+        operands = []
+        for info in infos:
+            assert info.parameter.grad is not None
+            info.parameter.grad = grad = whole(info.parameter.grad)
+            operands.append((grad.data, info.weight))
+        self._exact_allreduce = self._exact_allreduce or Allreduce(self.backend)
+        self._exact_allreduce.average(operands, "assigned gradients")
+        self.reducer.take_as_averaged()
 
     def _has_gradients(self) -> bool:
         return any(info.parameter.grad is not None for info in self.layout.averaged)

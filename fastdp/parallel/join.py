@@ -5,15 +5,17 @@ steps. Therefore nothing is sharded from the moment that one rank joins until al
 rank takes the weights, buffers and optimizer state of one that joined last.
 """
 
+import functools
 import io
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 
 from fastdp.errors import InputError
+from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.gradients.shards import read_average
 from fastdp.parallel.optim.optimizer import parameters_of
@@ -44,11 +46,13 @@ class UnevenInputs(JoinHook):
         coordinator = self._coordinator
         if self._meet(False, False):
             parameters = [info.parameter for info in coordinator.layout.averaged]
+            # As under DDP they stay: a joined ZeroRedundancyOptimizer goes on reading them.
+            grads = [parameter.grad for parameter in parameters]
             for parameter in parameters:
                 parameter.grad = None
             coordinator.average_now()
-            for parameter in parameters:
-                parameter.grad = None
+            for parameter, grad in zip(parameters, grads, strict=True):
+                parameter.grad = grad
 
     def _meet(self, is_active: bool, synchronises: bool) -> bool:
         """Collective. Returns whether a reduction follows."""
@@ -78,16 +82,20 @@ class UnevenInputs(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         coordinator, self.has_ended = self._coordinator, True
-        flags = self._ranks.all_gather(torch.tensor([int(is_last_joiner)]))
-        source = max(rank for rank, flag in enumerate(flags) if flag)
+        ours = torch.tensor([is_last_joiner, len(coordinator.first_stepped_in_join)])
+        flags = self._ranks.all_gather(ours)
+        source = max(rank for rank, flag in enumerate(flags) if flag[0])
+        coordinator.first_stepped_in_join.clear()
+        catch_up = functools.partial(_broadcast_optimizer, self._ranks, coordinator.module, source)
+        coordinator.before_adoption = [catch_up] * int(flags[source][1])
         if coordinator.buffers:
             self._broadcast(shared_buffers(coordinator.module).values(), source)
         if not coordinator.is_uneven:
             return
         self._broadcast(shared_parameters(coordinator.module).values(), source)
         for adopted in coordinator.optimizers:
-            self._broadcast_optimizer(adopted.optimizer, source)
-        for info in coordinator.layout.averaged:  # the ranks that ran out have none
+            catch_up(adopted.optimizer)
+        for info in coordinator.layout.averaged:  # those of the ranks that ran out are old
             info.parameter.grad = None
         coordinator.is_uneven, coordinator.gradient_scale = False, 1
         coordinator.planner.allow_sharding(True)
@@ -95,29 +103,31 @@ class UnevenInputs(JoinHook):
     def _broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
         overwrite_through(tensors, lambda packed: self._ranks.broadcast(packed, source))
 
-    def _broadcast_optimizer(self, optimizer: torch.optim.Optimizer, source: int) -> None:
-        """DDP leaves the early ranks' state behind, so that their weights drift apart later."""
-        by_id = self._coordinator.layout.by_id
-        shared = [p for p in parameters_of(optimizer) if by_id[id(p)].shared]
-        saved = io.BytesIO()
-        if self._ranks.rank == source:
-            entries = [optimizer.state.get(p) for p in shared]
-            groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-            torch.save((entries, groups), saved)
-        size = int(self._ranks.all_gather(torch.tensor([saved.tell()]))[source])
-        data = bytearray(saved.getvalue().ljust(size))
-        self._ranks.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
-        if self._ranks.rank == source:
-            return
-        device = self._coordinator.backend.device
 
-        def onto_our_gpu(storage: Any, location: str) -> Any:
-            return storage if location == "cpu" else storage.to(device=device)
+def _broadcast_optimizer(
+    ranks: Ranks, module: nn.Module, source: int, optimizer: torch.optim.Optimizer
+) -> None:
+    """DDP leaves the early ranks' state behind, so that their weights drift apart later."""
+    in_model = set(shared_parameters(module).values())
+    shared = [p for p in parameters_of(optimizer) if p in in_model]
+    saved = io.BytesIO()
+    if ranks.rank == source:
+        entries = [optimizer.state.get(p) for p in shared]
+        groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        torch.save((entries, groups), saved)
+    size = int(ranks.all_gather(torch.tensor([saved.tell()]))[source])
+    data = bytearray(saved.getvalue().ljust(size))
+    ranks.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
+    if ranks.rank == source:
+        return
 
-        entries, groups = torch.load(io.BytesIO(data), onto_our_gpu, weights_only=False)
-        for parameter, entry in zip(shared, entries, strict=True):
-            optimizer.state.pop(parameter, None)
-            if entry is not None:
-                optimizer.state[parameter] = entry
-        for group, settings in zip(optimizer.param_groups, groups, strict=True):
-            group.update(settings)
+    def onto_our_gpu(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=shared[0].device)
+
+    entries, groups = torch.load(io.BytesIO(data), onto_our_gpu, weights_only=False)
+    for parameter, entry in zip(shared, entries, strict=True):
+        optimizer.state.pop(parameter, None)
+        if entry is not None:
+            optimizer.state[parameter] = entry
+    for group, settings in zip(optimizer.param_groups, groups, strict=True):
+        group.update(settings)

@@ -32,6 +32,8 @@ class Notices:
         name, own = type(adopted.optimizer).__name__, adopted.own_step
         if own and own.narrow and options.master_weights and own.why_no_masters:
             self._log(f"{name} gets no fp32 masters, because {own.why_no_masters}.")
+        elif own and own.has_masters and (others := [i for i in own.narrow if not i.shared]):
+            self._log(f"{name} gets no fp32 master for {others[0].name}, which is not averaged.")
         if options.shard == "all" and (adopted.cost or ranks == 1):
             return
         if options.shard == "all":

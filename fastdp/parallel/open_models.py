@@ -18,7 +18,7 @@ from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError
 from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.cluster.waiting import log
-from fastdp.parallel.optim.optimizer import is_adopted
+from fastdp.parallel.optim.optimizer import closure_in, is_adopted
 from fastdp.parallel.plan.layout import Layout
 
 
@@ -27,7 +27,7 @@ class OpenModel(Protocol):
 
     @property
     def layout(self) -> Layout: ...
-    def consider(self, optimizer: Optimizer) -> None: ...
+    def consider(self, optimizer: Optimizer, has_closure: bool) -> None: ...
 
 
 # In the order of their making, which is the same on every rank.
@@ -74,20 +74,20 @@ def shares_its_group(model: OpenModel) -> bool:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    def before_any_step(optimizer: Optimizer, *_: Any) -> None:
+    def before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         # torch.compile traces this hook, and must find nothing to do for other optimizers.
         if not torch.compiler.is_compiling() and not is_adopted(optimizer):
-            _offer_to_models(optimizer)
+            _offer_to_models(optimizer, closure_in(args, kwargs) is not None)
 
     register_optimizer_step_pre_hook(before_any_step)
 
 
 @torch_compat.never_compiled
-def _offer_to_models(optimizer: Optimizer) -> None:
+def _offer_to_models(optimizer: Optimizer, has_closure: bool) -> None:
     """The hooks that adoption adds to the optimizer still run in this very step."""
     for model in list(_open.values()):
         if not is_adopted(optimizer):
-            model.consider(optimizer)
+            model.consider(optimizer, has_closure)
 
 
 @functools.cache

@@ -65,6 +65,7 @@ class Options:
     init_sync: bool = True
     init_sync_buffers: bool = True
     compress: str | None = None
+    static_graph: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -14,10 +14,11 @@ from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.gradients.hooks import BackwardHooks
 from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.parallel.notices import Notices
-from fastdp.parallel.optim.masters import narrow_state
+from fastdp.parallel.optim.masters import narrow_state, optimizers_inside
 from fastdp.parallel.optim.optimizer import (
     AdoptedOptimizer,
     convert_state_for_torch,
+    is_adopted,
     parameters_of,
 )
 from fastdp.parallel.optim.pending import PendingWeights
@@ -26,7 +27,7 @@ from fastdp.parallel.options import Options
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.parallel.plan.layout import Layout
-from fastdp.parallel.plan.parameters import ParameterInfo, list_parameters
+from fastdp.parallel.plan.parameters import ParameterInfo, list_parameters, shared_parameters
 from fastdp.parallel.plan.validation import require_trainable_and_alike
 from fastdp.parallel.plan.watch import watch_structure
 from fastdp.parallel.plan.weights import Weights
@@ -129,7 +130,7 @@ class Planner:
         if first := next(outside, None):
             self.notices.outside_model(first.name, first.parameter)
 
-    def refresh(self, optimizers: Sequence[AdoptedOptimizer]) -> None:
+    def refresh(self, optimizers: Sequence[AdoptedOptimizer], is_uneven: bool) -> None:
         """Catches up with changes to the model and to `optimizers`."""
         with torch_compat.torch_function_disabled():  # these are no uses of a pending weight
             moved, unfrozen = self.weights.moved(), self.weights.any_unfrozen()
@@ -139,6 +140,11 @@ class Planner:
             or not all(info.fits(info.parameter) for info in moved)
             or not all(adopted.is_planned() for adopted in optimizers)
         ):
+            if is_uneven:
+                raise TrainingError(
+                    "the model's parameters or the optimizer's groups changed inside join(), after "
+                    "a rank had run out of inputs. Make such changes outside join()."
+                )
             self._replan(self.optimizers)
         elif moved:
             self.wait_for_weights()
@@ -182,7 +188,7 @@ class Planner:
         old = self.layout
         old.engine.barrier(_C.Operation.NEW_PLAN, old.stream(), self.backend.compression.value)
         parameters = self._validated(optimizers)
-        are_averaged = not self.reducer.has_assigned_gradients()
+        are_averaged = not self.reducer.assigned()
         self.release()
         for info in parameters:  # so that they are no alias of the weights in the old plan
             info.weight = info.parameter
@@ -209,19 +215,32 @@ class Planner:
             self.layout.server.leave()
         self.reducer.release()
 
-    def would_adopt(self, optimizer: Optimizer) -> bool:
+    def would_adopt(self, optimizer: Optimizer, has_closure: bool) -> bool:
         """Local, for an optimizer that is about to step."""
         if optimizer in self._declined:
             return False
-        ours = any(id(p) in self._in_model for p in parameters_of(optimizer))
-        # One that steps inside backward, or inside another such as ZeroRedundancyOptimizer, may be
-        # there on some ranks only.
-        if not ours or torch_compat.in_backward() or torch_compat.steps_in_progress() > 1:
-            self._declined.add(optimizer)
-        if ours and torch_compat.in_backward():
+        shared = set(shared_parameters(self.module).values())
+        is_foreign = shared.isdisjoint(parameters_of(optimizer))
+        wraps_ours = any(map(is_adopted, optimizers_inside(optimizer)))
+        # In the remaining cases it may be stepping on some ranks only.
+        is_inside_another = torch_compat.steps_in_progress() > 1  # as in ZeroRedundancyOptimizer
+        if is_foreign or wraps_ours or is_inside_another:
+            self._decline(optimizer)
+        elif torch_compat.in_backward():
             reason = 'it steps inside backward(). overlap="update" is the way to do that.'
+            self._decline(optimizer, reason)
+        elif self._hooks.unreduced and not has_closure:
+            reason = "its gradients were not averaged: they did not come through the wrapper."
             self.notices.not_adopted(optimizer, reason)
+            return False
         return optimizer not in self._declined
+
+    def _decline(self, optimizer: Optimizer, reason: str = "") -> None:
+        self._declined.add(optimizer)
+        if optimizer in self._replaced:
+            convert_state_for_torch(optimizer)
+        if reason:
+            self.notices.not_adopted(optimizer, reason)
 
     def adopt(self, optimizer: Optimizer) -> AdoptedOptimizer | None:
         """It replaces those that have some of its parameters, unless it was replaced itself."""
@@ -235,8 +254,7 @@ class Planner:
         try:
             self._replan([*(other for other in self.optimizers if other not in old), adopted])
         except InputError as error:
-            self._declined.add(optimizer)
-            self.notices.not_adopted(optimizer, str(error))
+            self._decline(optimizer, str(error))
             return None
         for other in old:
             other.uninstall(keeps_methods=True)

@@ -37,6 +37,7 @@ class DistributedDataParallel(TorchDDP):
     # A copy, or a model that an earlier release has pickled, has none of these.
     _coordinator: Coordinator | None = None
     _uneven_inputs: UnevenInputs | None = None
+    _has_comm_hook = False
     logger = mixed_precision = None
     use_side_stream_for_tensor_copies = is_multi_device_module = False
     broadcast_bucket_size = BATCH_BYTES
@@ -91,6 +92,7 @@ class DistributedDataParallel(TorchDDP):
             bool(init_sync),
             syncs_buffers,
             compress,
+            bool(static_graph),
         )
         device = arguments.device_of(module, device_ids, output_device)
         optimizers = arguments.optimizer_list(optimizer)
@@ -147,6 +149,8 @@ class DistributedDataParallel(TorchDDP):
             Join.notify_join_context(self)
             synchronises = torch.is_grad_enabled() and self.require_backward_grad_sync
             self._uneven_inputs.before_forward(synchronises)
+        if pending := coordinator.planner.pending:
+            pending.wait_if_subclass_in((inputs, kwargs))
         coordinator.before_forward(self.require_backward_grad_sync, bool(compiler))
         # This has torch.compile split its graph by bucket, so that some can leave early.
         if coordinator.backend.transport in ("nccl", "gloo") and coordinator.sends_during_backward:
@@ -217,7 +221,8 @@ class DistributedDataParallel(TorchDDP):
         return self.module
 
     def join_hook(self, **kwargs: Any) -> Any:
-        divides_by_all = kwargs.get("divide_by_initial_world_size", True)
+        # Under DDP it is the hook that divides, and always by the whole group's size.
+        divides_by_all = kwargs.get("divide_by_initial_world_size", True) or self._has_comm_hook
         self._uneven_inputs = UnevenInputs(self._open(), divides_by_all)
         return self._uneven_inputs
 
@@ -255,6 +260,7 @@ class DistributedDataParallel(TorchDDP):
         """
         coordinator = self._open()
         coordinator.compress(comm_hooks.compression_of(hook, state, coordinator.ranks.group))
+        self._has_comm_hook = True
 
 
 # The name in the first release, and in what it has pickled.

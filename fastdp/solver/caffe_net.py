@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastdp import files
 from fastdp.data.prefetcher import Prefetcher
 from fastdp.errors import InputError
+from fastdp.netfile import loading
 from fastdp.netfile.batches import Batch, Batches
 from fastdp.netfile.definition import Definition, find
 from fastdp.netfile.graph import Graph, Result
@@ -99,13 +100,13 @@ def definitions(config: SolverConfig) -> tuple[Definition, list[Definition]]:
 
     def read(field: str, value: str) -> Definition:
         if field.endswith("_param"):
-            found = Definition.from_text(value, f"{source}: {field}", folders)
+            found = loading.from_text(value, f"{source}: {field}", folders)
         else:
             try:
                 path = find(value, [Path(), *folders])
             except InputError as error:
                 raise InputError(f"{source}: {field}: {error}") from None
-            found = Definition.from_file(path, folders)
+            found = loading.from_file(path, folders)
         return dataclasses.replace(found, seed=max(config.random_seed, 0))
 
     fields = ("net", "net_param", "train_net", "train_net_param")

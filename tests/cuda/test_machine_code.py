@@ -13,7 +13,7 @@ from tests.cuda.toolkit import needs_cuda_build, program
 
 pytestmark = [needs_cuda_build, pytest.mark.skipif(SIMULATED, reason="needs the build for a GPU")]
 
-FORMULAS, PRECISIONS = 7, 5
+FORMULAS, PRECISIONS = 8, 5
 
 
 def dump(option):
@@ -30,8 +30,9 @@ def kernels():
         opcodes = re.findall(r"^\s+/\*\w+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]+)", listing, re.MULTILINE)
         found.append((listing.split()[0], opcodes))
 
-    def named(name):
-        matches = [opcodes for symbol, opcodes in found if re.search(rf"\d{name}_kernel", symbol)]
+    def named(name, arguments=""):
+        pattern = rf"\d{name}_kernel{arguments}"
+        matches = [opcodes for symbol, opcodes in found if re.search(pattern, symbol)]
         assert matches, f"no kernel is called {name}"
         return matches
 
@@ -48,11 +49,13 @@ def test_every_rule_is_built_for_every_architecture(kernels):
 
 
 def test_the_update_moves_128_bits_at_a_time(kernels):
-    for opcodes in kernels("update"):
+    for opcodes in kernels("update", "(?!.*Assign)"):
         stores = count(opcodes, r"STG\.E\.128")
         assert stores >= 2  # our weight and a replica's
         # Each array is loaded and stored. Besides, four sources are loaded, and a replica stored.
         assert count(opcodes, r"LDG\.E\.128") == stores + 3
+    for opcodes in kernels("update", ".*Assign"):  # which reads nothing but its sources
+        assert count(opcodes, r"LDG\.E\.128") == 4 and count(opcodes, r"STG\.E\.128") >= 2
 
 
 def test_the_update_issues_four_loads_with_no_addition_between(kernels):

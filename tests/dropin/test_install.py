@@ -183,3 +183,22 @@ def test_a_bad_option_changes_nothing(options, message):
         fastdp.install(**options)
     assert DDP.__init__ is constructor and dict(os.environ) == variables
     assert not hasattr(constructor, "__wrapped__")  # nor did importing fastdp patch it
+
+
+def two_models_share_a_layer(rank, world_size):
+    def in_turn():
+        torch.manual_seed(0)
+        shared = nn.Linear(8, 8)
+        models = [Forwarding(nn.Sequential(shared, nn.Linear(8, n)), scale=n) for n in (2, 3)]
+        assert not any(isinstance(model, fastdp.DistributedDataParallel) for model in models)
+        return [train(model) for model in models]
+
+    expected = in_turn()
+    with fastdp.install(), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert_close(in_turn(), expected)
+    assert sum("shares a parameter" in str(w.message) for w in said) == (rank == 0)
+
+
+def test_models_that_share_a_layer_both_get_torchs_ddp():
+    run(two_models_share_a_layer, 2)

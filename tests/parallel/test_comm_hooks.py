@@ -44,9 +44,11 @@ def trains_with_each_hook(job, clips):
             model.register_comm_hook(None, hook)
         for step in range(4):
             optimizer.zero_grad()
-            if step == 2 and clips:  # the second pass adds to an average that was compressed
-                model(exact_in(dtype, job, model)).backward()
             model(exact_in(dtype, job, model)).backward()
+            if step == 2 and clips:
+                # This adds to a compressed average. Where the two cancel, no rounding would remove
+                # the excess of `exact_in`, so it has none.
+                model([x.to(dtype).float() for x in exact_in(dtype, job, model)]).backward()
             if step == 1 and clips:
                 results[f"grads {dtype}"] = [p.grad.clone() for p in model.parameters()]
             if step == 3 and clips:
@@ -92,6 +94,28 @@ def compresses_only_fp32(job):
 @settings()
 def test_a_hook_may_come_late_and_leaves_16_bit_gradients_alone(setting):
     run_fused(compresses_only_fp32, setting)
+
+
+def assigns_after_unscaling(job):
+    """Unscaled, these gradients are too small for fp16."""
+    model = job.wrap(Weighted().to(job.device), None)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    optimizer = torch.optim.SGD(model.parameters(), lr=2.0**26)
+    scaler = torch.amp.GradScaler(job.device.type, init_scale=2.0**30)
+    for _ in range(3):
+        optimizer.zero_grad()
+        scaler.scale(model(exact_in(torch.float16, job, model)) * 2.0**-30).backward()
+        scaler.unscale_(optimizer)
+        edited = model.module.weights[1]
+        edited.grad = edited.grad.clamp(min=0)
+        scaler.step(optimizer)
+        scaler.update()
+    return {"weights": weights(model)}
+
+
+@settings()
+def test_an_assigned_gradient_rounds_nothing_again(setting):
+    compare(assigns_after_unscaling, setting)
 
 
 def is_refused(job):

@@ -6,8 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms import Join
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from tests.twins import compare_all, run_fused, saved_state, settings, weights
+import fastdp
+from tests.twins import SETTINGS, compare_all, run_fused, saved_state, settings, weights
 
 
 def uneven(batches, job, **options):
@@ -35,6 +38,22 @@ def two_models_and_a_late_optimizer(job):
     return {"weights": [weights(first), weights(second)]}
 
 
+def a_hook_divides_by_all(job):
+    model, optimizer = job.start()
+    model.register_comm_hook(None, allreduce_hook)
+    with model.join(divide_by_initial_world_size=False):
+        job.train(model, optimizer, 1 + job.rank)
+    return {"weights": weights(model)}
+
+
+def with_zero_redundancy(job):
+    model = job.wrap(job.mlp(), None)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.05)
+    with Join([model, optimizer]):
+        job.train(model, optimizer, 1 + job.rank)
+    return {"weights": weights(model)}
+
+
 @settings()
 def test_as_under_ddp(setting):
     scripts = [
@@ -43,6 +62,8 @@ def test_as_under_ddp(setting):
         functools.partial(uneven, (2, 2, 2)),
         functools.partial(uneven, (2, 2, 2), enable=False),
         two_models_and_a_late_optimizer,
+        a_hook_divides_by_all,
+        with_zero_redundancy,
     ]
     compare_all(scripts, setting, world_size=3)
 
@@ -65,3 +86,36 @@ def several_epochs(job):
 @pytest.mark.parametrize("overlap", ["reduce", "update"])
 def test_the_ranks_stay_alike_afterwards(setting, overlap):
     run_fused(several_epochs, setting, overlap=overlap)
+
+
+def runs_out_before_the_first_step(job):
+    model = job.wrap(job.mlp(), None)
+    first, *rest = model.parameters()
+    optimizer = torch.optim.SGD([{"params": first, "momentum": 0}, {"params": rest}], 0.1, 0.9)
+    for batches in (2 * job.rank, 2 + job.rank):
+        with model.join():
+            job.train(model, optimizer, batches)
+        job.train(model, optimizer, 17)
+    assert model.stats()["shard"] == job.setting.shard
+
+
+@settings()
+def test_a_rank_may_run_out_before_the_optimizer_is_adopted(setting):
+    run_fused(runs_out_before_the_first_step, setting)
+
+
+def adds_a_group_alone(job):
+    net = job.mlp()
+    optimizer = torch.optim.SGD(net[0].parameters(), lr=0.1)
+    model = job.wrap(net, optimizer)
+    with model.join():
+        for _ in range(job.rank):
+            job.loss(model).backward()
+            optimizer.add_param_group({"params": net[2].parameters()})
+            with pytest.raises(fastdp.FastdpError, match="changed inside join"):
+                optimizer.step()
+            del optimizer.param_groups[1]
+
+
+def test_a_new_plan_is_refused_once_a_rank_has_run_out():
+    run_fused(adds_a_group_alone, SETTINGS[0])

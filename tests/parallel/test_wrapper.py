@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
+from torch.utils.checkpoint import checkpoint
 
 import fastdp
 from tests.twins import SETTINGS, compare_all, run_fused, weights
@@ -54,6 +55,28 @@ def every_argument(job):
         own.append(model.module[1].running_mean)
     own.append(weights(wrap(job, init_sync=False)))
     return {"weights": results, "own": own}
+
+
+class Repeats(nn.Sequential):
+    def forward(self, inputs):
+        hidden = self[0](inputs)
+        for _ in range(2):
+            hidden = checkpoint(self[1], hidden, use_reentrant=True)
+        return self[2](hidden)
+
+
+def a_static_graph_may_repeat_a_weight(job):
+    results = []
+    for kind in (Repeats, nn.Sequential):
+        net = kind(nn.Linear(8, 33), nn.Linear(33, 33), nn.Linear(33, 3))
+        ddp = fastdp.DistributedDataParallel if job.fused else TorchDDP
+        model = ddp(net, static_graph=True, bucket_cap_mb=0.001)
+        job.train(model, torch.optim.SGD(model.parameters(), lr=0.1), 3)
+        assert not job.fused or model.stats()["overlap"] == (
+            "none" if kind is Repeats else "reduce"
+        )
+        results.append(weights(model.close() if job.fused else model))
+    return {"weights": results}
 
 
 def public_members(job):
@@ -108,7 +131,13 @@ def buffers_synchronised_by_hand(job):
 
 
 def test_as_under_ddp():
-    scripts = [every_argument, public_members, odd_outputs_and_calls, buffers_synchronised_by_hand]
+    scripts = [
+        every_argument,
+        a_static_graph_may_repeat_a_weight,
+        public_members,
+        odd_outputs_and_calls,
+        buffers_synchronised_by_hand,
+    ]
     compare_all(scripts, SETTINGS[0])
 
 

@@ -1,5 +1,8 @@
 """LARS and LARC, against a direct NumPy reading of their rules."""
 
+import functools
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -94,6 +97,34 @@ def test_rates_follow_the_rule(world_size):
 @settings(lambda setting: str(setting) != "cpu-peer-sharded")
 def test_on_every_transport(setting):
     check(2, setting.device, transport=setting.transport, shard=setting.shard)
+
+
+def edits_when_the_gradients_are_ready(rank, world_size, device, options):
+    def assign(model):
+        model.weight.grad = torch.full_like(model.weight, 1.0 + 9 * rank)
+
+    for edit in (assign, lambda model: model.bias.requires_grad_()):  # which makes a new plan
+        model = torch.nn.Linear(64, 64).to(device)
+        model.bias.requires_grad_(False)
+        net = fastdp.Net(model, lambda m, x: m(x).square().mean(), [torch.randn(8, 64)] * 2)
+        config = fastdp.SolverConfig(base_lr=1.0, lr_policy="fixed", larc=True, larc_eta=0.1)
+        solver = fastdp.Solver(config, net, **options)
+        solver.step(0)
+        before = model.weight.detach().clone()
+        solver.add_callback(
+            types.SimpleNamespace(on_gradients_ready=functools.partial(edit, model))
+        )
+        solver.step(1)
+        assert (model.weight - before).norm().item() == pytest.approx(
+            0.1 * before.norm().item(), 1e-5
+        )
+        solver.close()
+
+
+@settings(lambda setting: setting.shard)
+def test_the_norms_are_of_what_the_update_uses(setting):
+    options = {"transport": setting.transport, "shard": True}
+    run(edits_when_the_gradients_are_ready, 2, setting.device, options, device=setting.device)
 
 
 def test_update_during_backward_is_refused():

@@ -79,7 +79,8 @@ class Allreduce:
             self._layouts.pop(purpose, None)  # frees its memory first
             stand_ins = [torch.empty(size, dtype=torch.float32, device="meta") for size in sizes]
             infos = [ParameterInfo(i, "", t, True, True) for i, t in enumerate(stand_ins)]
-            self._layouts[purpose] = sizes, Layout(infos, self.backend, may_shard=False)
+            layout = Layout(infos, self.backend, may_shard=False, may_compress=False)
+            self._layouts[purpose] = sizes, layout
         return self._layouts[purpose][1].engine
 
 

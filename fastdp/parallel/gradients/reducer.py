@@ -153,20 +153,21 @@ class Reducer:
             else:
                 info.parameter.grad = self.table.result(info.index)
 
-    def has_assigned_gradients(self) -> bool:
-        """Whether the script has put a tensor of its own in a sharded `.grad`.
+    def assigned(self) -> list[ParameterInfo]:
+        """The sharded parameters in whose `.grad` the script has put a tensor of its own.
 
         Such tensors may differ between the ranks, and each owner reads only its part, so they must
         be averaged first.
         """
-        for index in self.table.find_assigned():
-            grad = self.layout.parameters[index].parameter.grad
-            if grad is not self._averaged_in_place.get(index) and not self._own_value(index, grad):
-                return True
-        return False
+        return [
+            info
+            for info in map(self.layout.parameters.__getitem__, self.table.find_assigned())
+            if info.parameter.grad is not self._averaged_in_place.get(info.index)
+            and not self._own_value(info.index, info.parameter.grad)
+        ]
 
     def take_as_averaged(self) -> None:
-        """For the gradients that an earlier plan has left."""
+        """For gradients that were averaged in some other way, such as by an earlier plan."""
         grads = {info.index: info.parameter.grad for info in self.layout.sharded}
         self._averaged_in_place = {i: grad for i, grad in grads.items() if grad is not None}
 

@@ -15,13 +15,19 @@ from fastdp.tensors import empty_as
 NARROW_DTYPES = torch.bfloat16, torch.float16
 
 
+def optimizers_inside(optimizer: Optimizer) -> list[Optimizer]:
+    attributes = torch_compat.tree_leaves(list(vars(optimizer).values()))
+    return [value for value in attributes if isinstance(value, Optimizer)]
+
+
 def why_no_masters(optimizer: Optimizer) -> str | None:
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "it is differentiable"
     # Such as ZeroRedundancyOptimizer, which sends the weights' own memory during its step.
-    attributes = torch_compat.tree_leaves(list(vars(optimizer).values()))
-    if any(isinstance(value, Optimizer) for value in attributes):
+    if optimizers_inside(optimizer):
         return "it wraps another optimizer"
+    if callable(getattr(optimizer, "eval", None)):  # as the schedule-free optimizers have
+        return "its eval() may mix its state into the weights outside step()"
     return None
 
 

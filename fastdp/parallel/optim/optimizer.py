@@ -152,7 +152,7 @@ class AdoptedOptimizer:
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         self._show_groups()  # in case Ctrl-C cut the last step short
-        closure = _closure_in(args, kwargs)
+        closure = closure_in(args, kwargs)
 
         def closure_then_step() -> Any:
             loss = closure() if closure else None
@@ -184,7 +184,7 @@ class AdoptedOptimizer:
         if self._depth is not None and depth > self._depth:
             return None
         self.abandon_step()
-        closure, arguments = _closure_in(args, kwargs), None
+        closure, arguments = closure_in(args, kwargs), None
         if closure is None:
             self._step(self)
         elif self._cost_if_split:  # the owners need the gradients first
@@ -285,7 +285,7 @@ class AdoptedOptimizer:
         _adopted.discard(optimizer)
         del self._step  # or the plan's memory would wait for a garbage collection
         for parameter, entry in list(optimizer.state.items()):
-            if isinstance(entry, ShardedEntry):  # lost in a failure
+            if isinstance(entry, ShardedEntry):  # only after a failure, in which it was lost
                 del optimizer.state[parameter]
         for handle in self.handles:
             handle.remove()
@@ -297,7 +297,7 @@ class AdoptedOptimizer:
             optimizer.consolidate_state_dict = _nothing  # type: ignore[attr-defined]
 
 
-def _closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     return closure if callable(closure) else None
 

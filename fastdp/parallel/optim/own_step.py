@@ -63,7 +63,8 @@ class OwnStep:
             for info in infos
             if info.weight.dtype in masters.NARROW_DTYPES and info.is_addressable
         ]
-        self._unsplit = [info for info in self.narrow if self.has_masters and not info.sharded]
+        # A change of dtype drops a parameter's hooks, and another wrapper's cannot be put back.
+        self._unsplit = [i for i in self.narrow if self.has_masters and i.shared and not i.sharded]
 
     @property
     def is_needed(self) -> bool:

@@ -89,6 +89,7 @@ class OwnedState(ShardedState):
         # In this step: our parameters' averaged gradients, and the plain entries of anyone's.
         self._gradients: dict[ParameterInfo, Tensor] = {}
         self._imports: dict[ParameterInfo, Entry] = {}
+        self._sends_weights = False
 
     def _owner(self, info: ParameterInfo) -> int:
         return self._layout.placements[info.index].owner
@@ -107,6 +108,7 @@ class OwnedState(ShardedState):
         self._updates.forget_state()
         with torch.inference_mode(False):
             updated = self._updates.add_updates(step, False, irregular, resolve, self._bind)
+        self._sends_weights = bool(updated)
         loaded = [info.index for info, entry in self._imports.items() if entry]
         setting = "the state that was loaded or edited", zlib.crc32(repr(loaded).encode())
         step.settings = [setting, *step.settings]
@@ -114,9 +116,8 @@ class OwnedState(ShardedState):
 
     def _bind(self, index: int, _: int) -> tuple[int, ...]:
         info = self._layout.parameters[index]
-        entry: Any = self._optimizer.state.get(info.parameter)
-        if entry is None or entry is not self._placeholders.get(index):
-            self._imports[info] = dict(entry.items()) if entry else {}
+        if (entry := self._entry_to_import(info)) is not None:
+            self._imports[info] = entry
         if self._owner(info) != self._layout.ranks.rank:
             return self._uncounted.data_ptr(), 0, 0, 0, 0
         if info not in self.new_weights:
@@ -137,8 +138,7 @@ class OwnedState(ShardedState):
         for info, entry in imports.items():
             if info in self._gradients:
                 entries[info.index] = self._placed(info, entry)
-            placeholder = ShardedEntry(self, info, self._uncounted, {})
-            state[info.parameter] = self._placeholders[info.index] = placeholder
+            state[info.parameter] = self._new_placeholder(info, entry, self._uncounted)
         for info in self._gradients:
             state[info.parameter] = entries[info.index]
         return self._gradients
@@ -149,7 +149,8 @@ class OwnedState(ShardedState):
             entries[info.index] = state.get(info.parameter, {})
             state[info.parameter] = self._placeholders[info.index]
         self._gradients = {}
-        self._entries.step_ended()
+        if self._sends_weights:  # or else no rank could tell that this step has ended here
+            self._entries.step_ended()
 
     # Showing the state to the script
 

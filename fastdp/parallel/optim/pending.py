@@ -45,6 +45,8 @@ _UNGUARDED_CALLS: list[tuple[Any, str]] = [
     (torch.ScriptFunction, "__call__"),
     (torch.ScriptMethod, "__call__"),
     (torch.autograd.Function, "apply"),
+    (torch.nn.Parameter, "__new__"),
+    *torch_compat.FUNCTORCH_ENTRIES,
 ]
 
 _lock = threading.RLock()
@@ -200,6 +202,11 @@ class PendingWeights:
             if (bucket := self._bucket_of.get(id(parameter))) in self._classes:
                 self._wait(list(self._classes).index(bucket) + 1)
 
+    def wait_if_subclass_in(self, inputs: Any) -> None:
+        """Its `__torch_function__` may be asked first, and need not ask a weight's."""
+        if any(type(tensor) is not Tensor for tensor in tensors_in(inputs)):
+            self.wait_for_all()
+
     def wait_for_all(self) -> None:
         with _lock:
             if self._classes:
@@ -207,7 +214,8 @@ class PendingWeights:
 
     def _wait(self, buckets: int) -> None:
         """If it raises, the weights stay guarded, and so every later use raises too."""
-        self._layout.engine.wait_for_weights(buckets, self._layout.stream())
+        with torch_compat.functorch_disabled():  # the use may be inside a transform
+            self._layout.engine.wait_for_weights(buckets, self._layout.stream())
         self._unguard(buckets)
 
     def give_up(self) -> None:

@@ -6,11 +6,11 @@ rule for loading, resetting and editing: a plain entry is the state, and the nex
 to its owners if it has changed.
 """
 
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -34,18 +34,21 @@ class ShardedEntry:
         self.info = info
         self.step = step
         self.extras = extras  # keys that the kernel does not use
+        # What a script that has kept this object finds in it, once the shards hold something else.
+        self.detached: Entry | None = None
+
+    def as_dict(self) -> Entry:
+        return self.state.look_at(self) if self.detached is None else self.detached
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.state.whole_copy(self, "cpu"),)
+        return dict, (self.state.current_copy(self) if self.detached is None else self.detached,)
 
     def __repr__(self) -> str:
         return f"<sharded optimizer state of '{self.info.name}'>"
 
 
 def _on_plain_entry(name: str) -> Any:
-    return lambda self, *args, **kwargs: getattr(self.state.look_at(self.info), name)(
-        *args, **kwargs
-    )
+    return lambda self, *args, **kwargs: getattr(self.as_dict(), name)(*args, **kwargs)
 
 
 for _name in _DICT_METHODS:
@@ -87,36 +90,77 @@ class ShardedState(ABC):
         own = self._own_keys(info)
         return {key: value for key, value in entry.items() if own is not None and key not in own}
 
-    def whole_copy(self, placeholder: ShardedEntry, device: torch.device | str) -> Entry:
-        """The entry as torch.optim would have it."""
-        return self._refill(placeholder, {}, device)
-
-    def _export(self, placeholder: ShardedEntry, entry: Entry, follows: bool) -> None:
-        info = placeholder.info
-        self._exports[info.index] = Export(entry, self._own_keys(info), follows)
-        if entry:
-            self._optimizer.state[info.parameter] = entry
-        else:  # as for SGD without momentum
-            del self._optimizer.state[info.parameter], self._exports[info.index]
-            del self._placeholders[info.index]
-
-    def look_at(self, info: ParameterInfo) -> Entry:
-        """The plain entry, for `optimizer.state[p][...]`."""
-        entry = self._optimizer.state[info.parameter]
+    def _entry_to_import(self, info: ParameterInfo) -> Entry | None:
+        """The plain entry that is to replace the sharded state. None if there is no such."""
+        entry: Any = self._optimizer.state.get(info.parameter, {})
         if isinstance(entry, ShardedEntry):
-            entry.state._export(entry, entry.state.whole_copy(entry, info.weight.device), True)
-        return self._optimizer.state[info.parameter]  # type: ignore[no-any-return]
+            if entry is self._placeholders.get(info.index) and entry.detached is None:
+                return None
+            entry = entry.as_dict()
+        if info.index in self._placeholders:
+            self._detach_if_kept(info.index)
+        return entry  # type: ignore[no-any-return]
+
+    def _detach_if_kept(self, index: int) -> None:
+        placeholder = self._placeholders[index]
+        # The list's reference, the name and the argument.
+        if placeholder.detached is None and sys.getrefcount(placeholder) > 3:
+            placeholder.detached = self._refill(placeholder, {}, placeholder.info.weight.device)
+
+    def _new_placeholder(self, info: ParameterInfo, entry: Entry, step: Tensor) -> ShardedEntry:
+        """For an imported `entry`. If that came from a placeholder, the same one goes on."""
+        placeholder = self._placeholders.get(info.index)
+        if placeholder is None or placeholder.detached is not entry:
+            placeholder = self._placeholders[info.index] = ShardedEntry(self, info, step, {})
+        placeholder.step, placeholder.detached = step, None
+        placeholder.extras = self._extras(info, entry)
+        return placeholder
+
+    def current_copy(self, placeholder: ShardedEntry) -> Entry:
+        """The entry as torch.optim would have it."""
+        export = self._exports.get(placeholder.info.index)
+        return export.entry if export else self._refill(placeholder, {}, "cpu")
+
+    def _export(self, placeholder: ShardedEntry, entry: Entry, follows: bool) -> Entry:
+        info, state = placeholder.info, self._optimizer.state
+        if state.get(info.parameter) is placeholder:
+            state[info.parameter] = entry
+        if entry:
+            self._exports[info.index] = Export(entry, self._own_keys(info), follows)
+        else:  # as for SGD without momentum
+            self._placeholders.pop(info.index).detached = entry
+        return entry
+
+    def look_at(self, placeholder: ShardedEntry) -> Entry:
+        """The plain entry, for `optimizer.state[p][...]`."""
+        if export := self._exports.get(placeholder.info.index):
+            return export.entry
+        entry = self._refill(placeholder, {}, placeholder.info.weight.device)
+        return self._export(placeholder, entry, follows=True)
 
     def export_all(self) -> None:
         """Makes every entry plain, on the CPU."""
-        sharded = [e for e in self._optimizer.state.values() if isinstance(e, ShardedEntry)]
-        sharded.sort(key=lambda e: (self._layout.placements[e.info.index].bucket, e.info.index))
-        for placeholder in sharded:
-            self._export(placeholder, self.whole_copy(placeholder, "cpu"), follows=False)
+        state = self._optimizer.state
+        found = [item for item in state.items() if isinstance(item[1], ShardedEntry)]
+        unread = [
+            entry
+            for _, entry in found
+            if entry.state is self and entry.detached is None
+            if entry.info.index not in self._exports
+        ]
+        unread.sort(key=lambda e: (self._layout.placements[e.info.index].bucket, e.info.index))
+        for placeholder in dict.fromkeys(unread):
+            self._export(placeholder, self.current_copy(placeholder), follows=False)
+        for parameter, placeholder in found:
+            state[parameter] = placeholder.as_dict()
+            if not state[parameter]:
+                del state[parameter]
 
     def forget_exports(self) -> None:
         """After a load, which every rank takes in even if it equals what this one has saved."""
-        self._exports.clear()
+        while self._exports:
+            index, export = self._exports.popitem()
+            self._placeholders[index].detached = export.entry
 
     def _take_back_exports(self) -> None:
         state = self._optimizer.state
@@ -124,6 +168,8 @@ class ShardedState(ABC):
             index, export = self._exports.popitem()
             placeholder = self._placeholders[index]
             parameter = placeholder.info.parameter
+            if state.get(parameter) is placeholder:  # the script has put it back
+                state[parameter] = export.entry
             is_ours = state.get(parameter) is export.entry
             if export.is_unchanged_in(state.get(parameter)):
                 placeholder.extras = self._extras(placeholder.info, state[parameter])
@@ -137,10 +183,15 @@ class ShardedState(ABC):
                 self._followers[index] = export.entry
             if is_ours and state[parameter] is None:
                 state[parameter] = export.entry
+            if state.get(parameter) is not placeholder:
+                placeholder.detached = export.entry
         self._followers = dict(sorted(self._followers.items()))
 
     def release(self) -> None:
         """Makes every entry plain for good."""
         self.export_all()
+        self.forget_exports()
+        for index in self._placeholders:
+            self._detach_if_kept(index)
         # They refer back to us, which would keep the shards' memory until a garbage collection.
         self._placeholders.clear()

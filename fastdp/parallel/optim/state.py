@@ -67,11 +67,10 @@ class State(ShardedState):
         """Creates the state if need be. Call `commit` before using the addresses."""
         self._watch = None
         info, names = self._layout.parameters[index], self.groups[group][0]
-        entry: Any = self._optimizer.state.get(info.parameter)
-        if not info.sharded:
-            return self._bind_plain(info, names, {} if entry is None else entry)
-        if entry is None or entry is not self._placeholders.get(index):
-            self._stage(info, names, entry or {})
+        if (entry := self._entry_to_import(info)) is not None:
+            if not info.sharded:
+                return self._bind_plain(info, names, entry)
+            self._stage(info, names, entry)
         return self._placeholders[index].step.data_ptr(), 0, 0, 0, 0
 
     def commit(self) -> None:
@@ -148,10 +147,9 @@ class State(ShardedState):
 
     def _stage(self, info: ParameterInfo, names: tuple[str, ...], entry: Entry) -> None:
         is_zero = not entry and info.index not in self._placeholders
-        step = self._step_of(entry, names).clone()
-        self._placeholders[info.index] = ShardedEntry(self, info, step, self._extras(info, entry))
+        placeholder = self._new_placeholder(info, entry, self._step_of(entry, names).clone())
         if is_zero:  # as the shards still are
-            self._optimizer.state[info.parameter] = self._placeholders[info.index]
+            self._optimizer.state[info.parameter] = placeholder
         else:
             self._imports[info] = entry
 

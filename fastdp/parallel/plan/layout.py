@@ -16,7 +16,13 @@ from fastdp.tensors import bytes_of, empty_as
 
 
 class Layout:
-    def __init__(self, parameters: Sequence[ParameterInfo], backend: Backend, may_shard: bool):
+    def __init__(
+        self,
+        parameters: Sequence[ParameterInfo],
+        backend: Backend,
+        may_shard: bool,
+        may_compress: bool = True,
+    ) -> None:
         """Collective."""
         self.parameters = parameters
         self.backend = backend
@@ -30,7 +36,7 @@ class Layout:
                 self.ranks.size,
                 backend.bucket_cap_bytes,
                 backend.options.master_weights,
-                backend.compression,
+                backend.compression if may_compress else _C.Compression.NONE,
             )
             try:
                 self.transport = backend.connect(self.plan)

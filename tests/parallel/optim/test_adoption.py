@@ -115,6 +115,48 @@ def wrappers(job):
     return {"weights": [weights(net), weights(other)], "state": state}
 
 
+class Delegating(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+def wrapped_in_mid_run(job):
+    model, optimizer = job.start(AdamW)
+    job.train(model, optimizer, 2)
+    job.train(model, Delegating(optimizer), 2)
+    assert_fused(job, model, 4)
+    return {"weights": weights(model)}
+
+
+def one_rank_fine_tunes_the_bare_module(job):
+    model, optimizer = job.start(AdamW)
+    job.train(model, optimizer, 2)
+    optimizer.zero_grad()
+    together = weights(model)
+    if job.rank == 0:
+        job.train(model.module, SGD(model.module[4].parameters(), lr=0.1), 2)
+    return {"weights": together, "own": weights(model)}
+
+
+def each_rank_trains_what_ddp_ignores(job):
+    net = job.mlp()
+    own = [*net[2].parameters()]
+    net._ddp_params_and_buffers_to_ignore = ["2.weight", "2.bias"]
+    model = job.wrap(net, None)
+    shared = SGD([*net[0].parameters(), *net[4].parameters()], lr=0.1)
+    local = SGD(own, lr=0.1 * (1 + job.rank))
+    for step in range(3):
+        model.zero_grad()
+        job.loss(model).backward()
+        for optimizer in [shared, local][: 2 if step or job.rank else 1]:
+            optimizer.step()
+    return {"weights": weights(net[0]), "own": own}
+
+
 def state_is_kept_and_edited(job):
     model, optimizer = job.start(AdamW)
     first, second, *_ = model.parameters()
@@ -148,6 +190,9 @@ SCRIPTS = [
     first_step_under_a_scaler,
     one_optimizer_for_two_models,
     wrappers,
+    wrapped_in_mid_run,
+    one_rank_fine_tunes_the_bare_module,
+    each_rank_trains_what_ddp_ignores,
     state_is_kept_and_edited,
 ]
 

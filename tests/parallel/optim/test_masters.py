@@ -10,7 +10,7 @@ from torch import optim
 
 import fastdp
 from tests.parallel.optim.exact import cloned_state, exact_mlp, in_turn
-from tests.twins import Job, Setting, assert_close, compare, settings, weights
+from tests.twins import Job, Setting, assert_close, compare, run_fused, settings, weights
 
 
 class ByHand:
@@ -215,3 +215,36 @@ def subclasses(job):
 @settings(lambda setting: setting.transport == "peer")
 def test_a_subclass_is_fused_unless_it_changes_the_maths(setting):
     compare(subclasses, setting)
+
+
+class ScheduleFree(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            z = self.state[p].setdefault("z", p.detach().clone())
+            p.data.lerp_(z.sub_(p.grad, alpha=0.1), 0.5)
+
+    def eval(self):
+        for p in self.param_groups[0]["params"]:
+            p.data.lerp_(self.state[p]["z"], -0.1)
+
+
+def where_masters_would_do_harm(job):
+    def narrow(features):
+        return torch.nn.Linear(8, features).to(job.device, torch.bfloat16)
+
+    model = job.wrap(narrow(3), None)
+    job.train(model, optimizer := ScheduleFree(model.parameters()), 2)
+    optimizer.eval()
+
+    ddp = torch.nn.parallel.DistributedDataParallel(narrow(3))
+    both = torch.nn.Sequential(job.wrap(narrow(8), None), ddp)
+    job.train(both, optim.RMSprop(both.parameters()), 4)
+    return weights(model), weights(both)
+
+
+@settings(lambda setting: not setting.shard)
+def test_no_masters_for_another_wrappers_weights_or_a_schedule_free_optimizer(setting):
+    assert_close(*run_fused(where_masters_would_do_harm, setting), tolerance=0)

@@ -69,6 +69,13 @@ class InExtension(torch.autograd.Function):
             return weight.clone()
 
 
+class AsksNoOtherClass(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
 def read_in_every_way(job):
     model, optimizer = job.start()
     net, seen = model.module, []
@@ -89,6 +96,10 @@ def read_in_every_way(job):
         lambda p: p.tolist(),
         lambda p: scripted(p),
         lambda p: InExtension.apply(p),
+        lambda p: nn.Parameter(p).clone(),
+        lambda p: torch.vmap(torch.sum)(p),
+        lambda p: torch.func.grad(lambda w: w.square().sum())(p),
+        lambda p: model(torch.ones(8, device=job.device).as_subclass(AsksNoOtherClass)),
         lambda p: copy.deepcopy(net.state_dict()),
         lambda p: copy.deepcopy(p),
         lambda p: saved(p),
