@@ -17,7 +17,7 @@ maps = lambda: open("/proc/self/maps").read()
 had_driver = "libcuda.so" in maps()
 import fastdp, fastdp.caffe
 fastdp._C.cuda_build()
-assert "google.protobuf" not in sys.modules
+assert not {"google.protobuf", "torch._dynamo"} & sys.modules.keys()  # which are slow to import
 assert len(os.listdir("/proc/self/task")) == before
 assert ("libcuda.so" in maps()) == had_driver and not torch.cuda.is_initialized()
 assert len({line.split()[-1] for line in maps().splitlines() if "libgomp" in line}) <= 1

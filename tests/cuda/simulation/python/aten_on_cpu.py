@@ -157,11 +157,20 @@ def run_copy(original, to, source, non_blocking=False):
     """A plain copy between devices needs no kernel, and stays asynchronous as on a GPU."""
 
     def layout(tensor):
-        return tensor.dtype, tensor.shape, tensor.is_neg(), tensor.is_conj(), tensor.is_contiguous()
+        return (
+            tensor.dtype,
+            tensor.size(),
+            tensor.is_neg(),
+            tensor.is_conj(),
+            tensor.is_contiguous(),
+        )
 
     with torch._C.DisableTorchFunction():
         between_devices = isinstance(source, torch.Tensor) and to.device != source.device
         if between_devices and to.is_contiguous() and layout(to) == layout(source):
+            # Called from here, the original would hold the GIL while it waits. Torch's does not.
+            if not non_blocking or (to.is_cpu and not to.is_pinned()):
+                runtime.simulation_drain(stream_of((source if source.is_cuda else to).device))
             return original(to, source, non_blocking)
     return run_operator(torch.ops.aten.copy_.default, to, source, non_blocking)
 
