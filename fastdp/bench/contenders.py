@@ -19,6 +19,8 @@ from fastdp.parallel.wrapper import fuse
 
 # Low, so that rounding differences do not grow into different trajectories.
 RATE = 1e-5
+# With ReLUs they grow in proportion to the rate, and fp32 weights move visibly at this one too.
+_ADAPTIVE_FP32_RATE = 1e-6
 # FSDP2 overlaps communication only between groups. Smaller ones would be bound by latency.
 _FSDP_GROUP_ELEMENTS = 1 << 21
 
@@ -94,9 +96,14 @@ def _parts(model: nn.Module, optimizer: str) -> list[tuple[str, list[nn.Paramete
     return [("muon", matrices), ("adamw", rest)][: 2 if rest else 1]
 
 
+def _rate(name: str, parameters: list[nn.Parameter]) -> float:
+    return _ADAPTIVE_FP32_RATE if name != "sgd" and parameters[0].dtype == torch.float32 else RATE
+
+
 def _torchs_best(name: str, parameters: list[nn.Parameter]) -> tuple[Any, dict[str, Any]]:
     """What builds the optimizer, and its options."""
-    kind, options = OPTIMIZERS[name], {"lr": RATE} | ({"fused": True} if name in _FUSED else {})
+    kind = OPTIMIZERS[name]
+    options = {"lr": _rate(name, parameters)} | ({"fused": True} if name in _FUSED else {})
     is_narrow = parameters[0].dtype != torch.float32
     return (functools.partial(WithMasters, kind) if is_narrow else kind), options
 
@@ -126,7 +133,7 @@ def _wrapped_in_ddp(workload: Workload, **options: Any) -> nn.Module:
 def with_fastdp(workload: Workload, **options: Any) -> Contender:
     model = copy.deepcopy(workload.model)
     parts = _parts(model, workload.optimizer)
-    optimizers = [OPTIMIZERS[name](parameters, RATE) for name, parameters in parts]  # type: ignore[arg-type]
+    optimizers = [OPTIMIZERS[name](ps, _rate(name, ps)) for name, ps in parts]  # type: ignore[arg-type]
     if workload.optimizer not in _FUSED:
         options.setdefault("shard", "all")
     return Contender(fuse(model, optimizers, **options), *optimizers)
