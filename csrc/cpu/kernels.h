@@ -15,7 +15,7 @@ struct Kernels {
   double (*sum_squares)(DType dtype, const SquaresTask& task);
   // `first_word` is the index of the task's first word within its parameter.
   uint64_t (*checksum)(const ChecksumTask& task, int64_t first_word);
-  // Returns the index of a replica that differed from the task's weight by more than rounding, or -1.
+  // Returns the index of a replica that is more than rounding away from the task's weight, or -1.
   int (*update)(rules::FormulaId formula, DType dtype, bool master, const UpdateTask& task,
                 const Replicas& replicas);
 };
