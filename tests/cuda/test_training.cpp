@@ -18,7 +18,8 @@ namespace {
 
 constexpr Overlap kOverlaps[] = {Overlap::kNone, Overlap::kReduce, Overlap::kUpdate};
 constexpr Seconds kTimeout{20};
-constexpr int kSteps = 4;
+// The host waits for the ranks while the engine learns the order of its buckets.
+constexpr int kSteps = Engine::kLearningReductions + 4;
 
 // The mean over ranks [first, last) of small whole numbers: exact in any dtype for 1, 2 or 4 ranks.
 std::string gradient(const ParameterSpec& spec, int step, int first, int last) {
@@ -51,8 +52,8 @@ std::vector<std::string> weights_on_cpu(int ranks) {
   return history;
 }
 
-// The host queues every step without waiting. Meanwhile its streams write each gradient at the last
-// moment, overwrite it as soon as they may, and read the weights on both sides of the update.
+// The host queues each steady step without waiting. Meanwhile its streams write each gradient at
+// the last moment, overwrite it as soon as they may, and read the weights before and after updates.
 void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<std::string>& want) {
   const int gpu = gpu_of(group.rank);
   const auto plan = trainee_plan(group.size);
@@ -81,11 +82,11 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   };
   meet(group);
 
-#ifdef FASTDP_SIMULATED
-  simulation::blocking_calls = 0;
-#endif
   const bool early = overlap == Overlap::kUpdate;
   for (int step = 0; step < kSteps; ++step) {
+#ifdef FASTDP_SIMULATED
+    if (step == Engine::kLearningReductions) simulation::blocking_calls = 0;
+#endif
     if (early) record(before, step);
     trainee.engine.begin_backward(overlap, {}, early ? trainee.adam() : Step{});
     for (int index = count - 1; index >= 0; --index) {
