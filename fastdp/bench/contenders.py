@@ -96,25 +96,30 @@ def _parts(model: nn.Module, optimizer: str) -> list[tuple[str, list[nn.Paramete
     return [("muon", matrices), ("adamw", rest)][: 2 if rest else 1]
 
 
-def _rate(name: str, parameters: list[nn.Parameter]) -> float:
-    return _ADAPTIVE_FP32_RATE if name != "sgd" and parameters[0].dtype == torch.float32 else RATE
+def _rate(workload: Workload) -> float:
+    """The same for all contenders, so it follows the workload's weights and not their copies."""
+    is_fp32 = _trainable(workload.model)[0].dtype == torch.float32
+    return _ADAPTIVE_FP32_RATE if is_fp32 and workload.optimizer != "sgd" else RATE
 
 
-def _torchs_best(name: str, parameters: list[nn.Parameter]) -> tuple[Any, dict[str, Any]]:
+def _torchs_best(
+    name: str, parameters: list[nn.Parameter], rate: float
+) -> tuple[Any, dict[str, Any]]:
     """What builds the optimizer, and its options."""
     kind = OPTIMIZERS[name]
-    options = {"lr": _rate(name, parameters)} | ({"fused": True} if name in _FUSED else {})
+    options = {"lr": rate} | ({"fused": True} if name in _FUSED else {})
     is_narrow = parameters[0].dtype != torch.float32
     return (functools.partial(WithMasters, kind) if is_narrow else kind), options
 
 
-def _torch_optimizer(name: str, parameters: list[nn.Parameter]) -> Optimizer:
-    build, options = _torchs_best(name, parameters)
+def _torch_optimizer(name: str, parameters: list[nn.Parameter], rate: float) -> Optimizer:
+    build, options = _torchs_best(name, parameters, rate)
     return build(parameters, **options)  # type: ignore[no-any-return]
 
 
 def _with_torch(model: nn.Module, workload: Workload) -> Contender:
-    return Contender(model, *(_torch_optimizer(*p) for p in _parts(model, workload.optimizer)))
+    parts = _parts(model, workload.optimizer)
+    return Contender(model, *(_torch_optimizer(*part, _rate(workload)) for part in parts))
 
 
 def _wrapped_in_ddp(workload: Workload, **options: Any) -> nn.Module:
@@ -133,7 +138,7 @@ def _wrapped_in_ddp(workload: Workload, **options: Any) -> nn.Module:
 def with_fastdp(workload: Workload, **options: Any) -> Contender:
     model = copy.deepcopy(workload.model)
     parts = _parts(model, workload.optimizer)
-    optimizers = [OPTIMIZERS[name](ps, _rate(name, ps)) for name, ps in parts]  # type: ignore[arg-type]
+    optimizers = [OPTIMIZERS[name](ps, _rate(workload)) for name, ps in parts]  # type: ignore[arg-type]
     if workload.optimizer not in _FUSED:
         options.setdefault("shard", "all")
     return Contender(fuse(model, optimizers, **options), *optimizers)
@@ -148,12 +153,13 @@ def with_zero(workload: Workload) -> Contender:
 
     model = _wrapped_in_ddp(workload)
     (name, parameters), *rest = _parts(model, workload.optimizer)
-    build, options = _torchs_best(name, parameters)
+    rate = _rate(workload)
+    build, options = _torchs_best(name, parameters, rate)
     optimizer = ZeroRedundancyOptimizer(
         parameters, build, parameters_as_bucket_view=True, **options
     )
     # The vectors beside Muon's matrices are not worth a second round of broadcasts.
-    return Contender(model, optimizer, *(_torch_optimizer(*part) for part in rest))
+    return Contender(model, optimizer, *(_torch_optimizer(*part, rate) for part in rest))
 
 
 def with_fsdp2(workload: Workload) -> Contender:

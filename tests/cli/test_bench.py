@@ -78,9 +78,10 @@ def test_json_under_torchrun_is_printed_once():
 @pytest.mark.parametrize(("ranks", "dtype"), [(1, "float32"), (2, "float32"), (2, "bf16")])
 def test_every_peer_reaches_the_same_weights(net, ranks, dtype):
     words = ["--model", net, "--dtype", dtype, "--against", "ddp, ZeRO,fsdp2", "--format", "json"]
-    (status, output, _), *others = run(as_rank, ranks, words)
+    (status, output, error), *others = run(as_rank, ranks, words)
+    assert status == 0, error
     rows = json.loads(output)["contenders"]
-    assert status == 0 and list(rows) == ["fastdp", "ddp", "zero", "fsdp2"]
+    assert list(rows) == ["fastdp", "ddp", "zero", "fsdp2"]
     ours, theirs = (torch.tensor(rows[name]["ms"]) for name in ("fastdp", "ddp"))
     assert len(ours) == 30
     assert rows["ddp"]["speed_up"] == pytest.approx(float((theirs / ours).quantile(0.5)), rel=1e-5)
