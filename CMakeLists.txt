@@ -59,6 +59,9 @@ if(FASTDP_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${binding_sources})
   target_link_libraries(_C PRIVATE ${cuda_back_end} fastdp_engine)
+  # Most of a file's time goes to pybind11's own code, which a batch compiles once.
+  set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+  target_compile_options(_C PRIVATE $<$<BOOL:${FASTDP_SIMULATED}>:-O1>)
   # Our static CUDA runtime must not stand in for torch's, nor torch's for ours.
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
