@@ -24,6 +24,12 @@ from fastdp.bench.contenders import Contender
 from fastdp.bench.models import MODELS
 
 RANKS, STEPS, ROUNDS, TARGET = 2, 12, 3, 0.85
+# fuse's options. Those for Gloo show what deferring the gather costs.
+FUSED: dict[str, dict[str, Any]] = {
+    "fastdp": {},
+    "gloo, sharded": {"transport": "gloo", "shard": True},
+    "gloo, forward": {"transport": "gloo", "overlap": "forward"},
+}
 
 
 def pss_mib(process: int) -> float:
@@ -43,7 +49,7 @@ def train(rank: int, _: int, engine: str, reports: Any, meeting: Any) -> None:
     if engine == "DDP":
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     else:
-        model = fastdp.fuse(model, optimizer)
+        model = fastdp.fuse(model, optimizer, **FUSED[engine])
     for _ in range(STEPS):
         Contender(model, optimizer).train(MODELS["mlp"].batch(16))
     if engine == "DDP":
@@ -75,17 +81,18 @@ def measure(engine: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    rounds = [{engine: measure(engine) for engine in ("DDP", "fastdp")} for _ in range(ROUNDS)]
+    rounds = [{engine: measure(engine) for engine in ("DDP", *FUSED)} for _ in range(ROUNDS)]
     results = {
         engine: [statistics.median(row[engine][column] for row in rounds) for column in (0, 1)]
         for engine in rounds[0]
     }
-    print(f"{'MiB a rank':12}{'peak':>8}{'optimizer state':>18}   (medians of {ROUNDS})")
+    print(f"{'MiB a rank':16}{'peak':>16}{'optimizer state':>18}   (medians of {ROUNDS})")
+    ddp_peak, ddp_state = results["DDP"]
     for engine, (peak, state) in results.items():
-        print(f"{engine:12}{peak:8.0f}{state:18.0f}")
-    peak, state = (ours / theirs for theirs, ours in zip(*results.values(), strict=True))
-    print(f"{'ratio':12}{peak:8.2f}{state:18.2f}")
-    print(f"target {TARGET} {'met' if peak <= TARGET else 'MISSED'}")
+        print(
+            f"{engine:16}{peak:9.0f} ({peak / ddp_peak:.2f}){state:11.0f} ({state / ddp_state:.2f})"
+        )
+    print(f"target {TARGET} {'met' if results['fastdp'][0] <= TARGET * ddp_peak else 'MISSED'}")
 
 
 if __name__ == "__main__":
