@@ -23,6 +23,7 @@ def test_the_readme_script_trains_alone_and_under_torchrun(tmp_path):
         assert len(losses) == ranks and all(float(loss) < 0.05 for loss in losses)
 
 
+@pytest.mark.slow
 def test_the_demo():
     output = python(EXAMPLES / "digits.py").stdout
     accuracies = dict(re.findall(r"(\w+): test accuracy ([\d.]+), [\d.]+ ms per step", output))

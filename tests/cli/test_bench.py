@@ -55,6 +55,7 @@ def parse_dlbs(output):
     return {line[1]: json.loads(line[2]) for line in lines}
 
 
+@pytest.mark.slow
 def test_dlbs_from_its_own_ranks_has_nothing_else_on_stdout(net):
     options = "--ranks 2 --batch-size 10 --steps 7 --against ddp --format dlbs"
     values = parse_dlbs(python("-m", "fastdp", "bench", "--model", net, *options.split()).stdout)

@@ -76,7 +76,7 @@ def test_the_script_sees_what_it_sees_under_python(tmp_path, in_empty_folder, ta
 
 @pytest.mark.parametrize(
     "how",
-    ["--ranks", "mp.spawn", pytest.param("torchrun", marks=pytest.mark.slow)],
+    ["mp.spawn", *(pytest.param(how, marks=pytest.mark.slow) for how in ("--ranks", "torchrun"))],
 )
 def test_every_rank_gets_fastdp(tmp_path, how):
     (script := tmp_path / "script.py").write_text(TRAINS)

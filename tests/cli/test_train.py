@@ -169,6 +169,7 @@ def test_gpus_under_a_launcher_that_does_not_count_local_ranks(
     assert [device.index for device in chosen] == expected
 
 
+@pytest.mark.slow
 def test_two_ranks_with_timing():
     options = "--set", "solver_mode=GPU", "--set", "display=10", "--run-dir", "run", "--timing"
     result = launch("--ranks", "2", *options)

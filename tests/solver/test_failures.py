@@ -191,7 +191,7 @@ def test_bad_snapshot_leaves_the_running_model_untouched(tmp_path, transport):
     run(refuse_bad_snapshots, 2, tmp_path, transport)
 
 
-@transports
+@pytest.mark.parametrize("transport", ["peer", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_torchrun_restarts_change_no_bit(tmp_path, transport):
     text = SGD + 'type: "Adam" momentum: 0.9 max_iter: 9 snapshot: 4 random_seed: 1'
     (tmp_path / "net.py").write_text("from tests.solver.golden_net import noisy as net")

@@ -51,7 +51,7 @@ def test_all_recorded_runs_are_here():
 
 
 @pytest.mark.parametrize("case", nets.CASES)
-@pytest.mark.parametrize("world_size", [1, 2, 4])
+@pytest.mark.parametrize("world_size", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_run_matches_caffe(world_size, case):
     assert_matches_caffe(records(world_size), case)
 

@@ -65,8 +65,8 @@ def listening_addresses(pid):
     [
         ("gloo", "raises", "KeyError: 'the real cause'"),
         ("peer", "dies", "rank 1 was killed by SIGKILL"),
-        ("gloo", "ctrl-c", "KeyboardInterrupt"),
-        ("peer", "launcher killed", ""),
+        pytest.param("gloo", "ctrl-c", "KeyboardInterrupt", marks=pytest.mark.slow),
+        pytest.param("peer", "launcher killed", "", marks=pytest.mark.slow),
         ("peer", "all killed", ""),
     ],
 )

@@ -167,6 +167,6 @@ def random_script(seed, job):
 
 
 @settings()
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 200), marks=pytest.mark.slow)])
 def test_random_scripts(setting, seeds):
     compare_all([functools.partial(random_script, seed) for seed in seeds], setting)

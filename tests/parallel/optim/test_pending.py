@@ -142,7 +142,7 @@ def test_every_use_of_a_weight_waits(setting):
 @deferring
 @pytest.mark.parametrize(
     "module",
-    [test_gradients, test_models, test_optimizers],
+    [pytest.param(test_gradients, marks=pytest.mark.slow), test_models, test_optimizers],
     ids=["gradients", "models", "optimizers"],
 )
 def test_every_idiom(setting, module):

@@ -57,7 +57,9 @@ def every_rule(job):
 
 
 @settings()
-@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "world_size", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))]
+)
 def test_every_rule(setting, world_size):
     compare(every_rule, setting, world_size=world_size)
 
@@ -175,7 +177,7 @@ def mixed_precision(job, kernels=None):
 
 
 @settings()
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_half_precision_follows_fp32_masters(setting, world_size):
     run_fused(mixed_precision, setting, world_size=world_size)
 
