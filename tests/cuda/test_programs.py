@@ -38,6 +38,20 @@ assert ours.stats()["transport"] == sys.argv[1] and loss < 0.05
 torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), rtol=0, atol=1e-4)
 torch.distributed.destroy_process_group()
 """
+PLAIN_DDP = """
+torch.distributed.init_process_group("nccl")
+torch.manual_seed(rank)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+for _ in range(5):
+    model(torch.randn(4, 8).cuda()).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+weights = [weight.detach().cpu() for weight in model.parameters()]
+fused_steps = model.stats()["fused_steps"] if hasattr(model, "stats") else 0
+torch.save((weights, fused_steps), f"{sys.argv[1]}.{rank}")
+torch.distributed.destroy_process_group()
+"""
 
 
 def replace_once(text, old, new):
@@ -52,6 +66,18 @@ def test_the_readme_script_matches_ddp(tmp_path, transport):
     script = replace_once(script, "randn(32, 16)", "randn(32, 16).cuda()")
     (file := tmp_path / "train.py").write_text(f"{ON_A_GPU}SCRIPT = {script!r}{COMPARE}")
     python(*TORCHRUN, "--nproc-per-node=2", file, transport)
+
+
+@pytest.mark.cuda_core
+def test_the_run_command_fuses_an_unchanged_script(tmp_path):
+    (file := tmp_path / "train.py").write_text(ON_A_GPU + PLAIN_DDP)
+    python(*TORCHRUN, "--nproc-per-node=2", file, tmp_path / "ddp", NCCL_SOCKET_IFNAME="lo")
+    python("-m", "fastdp", "run", "--gpus", "0,1", file, tmp_path / "ours", NCCL_SOCKET_IFNAME="lo")
+    expected, _ = torch.load(tmp_path / "ddp.0")
+    for rank in range(2):
+        weights, fused_steps = torch.load(tmp_path / f"ours.{rank}")
+        assert fused_steps == 5
+        torch.testing.assert_close(weights, expected)
 
 
 @transports

@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 
 
 class SimulatedExtension:
@@ -17,3 +18,10 @@ class SimulatedExtension:
 
 
 sys.meta_path.insert(0, SimulatedExtension)
+
+# This file hides any other of its name, such as that of `fastdp run`, which in turn runs the next.
+here = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry != here]
+if hidden := PathFinder.find_spec("sitecustomize"):
+    hidden.loader.exec_module(module_from_spec(hidden))
+sys.path.append(here)
