@@ -25,7 +25,7 @@ _DEADLINE = float(os.getenv("FASTDP_TEST_SECONDS", "240"))
 _GRACE = 3  # for the other ranks to report, once one has failed
 
 
-def _main(fn, rank, world_size, args, device, enter, folder, pipe):
+def _main(fn, rank, world_size, args, device, backend, enter, folder, pipe):
     try:
         stacks = os.open(os.path.join(folder, f"stacks{rank}"), os.O_WRONLY | os.O_CREAT)
         faulthandler.register(signal.SIGUSR2, stacks)
@@ -39,10 +39,9 @@ def _main(fn, rank, world_size, args, device, enter, folder, pipe):
             torch.backends.cudnn.allow_tf32 = False
             if torch.cuda.device_count() < world_size:  # NCCL allows one rank per host and GPU
                 os.environ["NCCL_HOSTID"] = f"fastdp-test-{rank}"
-        # Gloo carries CUDA tensors too, so the DDP reference does not depend on NCCL.
         store = dist.FileStore(os.path.join(folder, "store"), world_size)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
+            backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
         )
         dist.barrier()  # no rank may end while another is still connecting to it
         outcome = True, fn(rank, world_size, *args)
@@ -59,17 +58,20 @@ def _stacks_of(process, folder, rank):
     return ""
 
 
-def run(fn, world_size, *args, device="cpu", may_die=(), enter=None, seconds=_DEADLINE):
+def run(
+    fn, world_size, *args, device="cpu", backend="gloo", may_die=(), enter=None, seconds=_DEADLINE
+):
     """Returns each rank's `fn(rank, world_size, *args)`, or None for one that may die and did.
 
-    `enter(rank)` runs first, before the process group starts.
+    `enter(rank)` runs first, before the process group starts. Gloo carries CUDA tensors too, so by
+    default the DDP reference does not depend on NCCL.
     """
     outcomes, pipes, processes = {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(world_size):
                 reader, writer = _CONTEXT.Pipe(duplex=False)
-                arguments = fn, rank, world_size, args, device, enter, folder, writer
+                arguments = fn, rank, world_size, args, device, backend, enter, folder, writer
                 processes.append(_CONTEXT.Process(target=_main, args=arguments))
                 processes[-1].start()
                 writer.close()

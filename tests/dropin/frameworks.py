@@ -81,4 +81,5 @@ def compare(script, folder, setting, *cases):
 
     Checkpoints are also resumed crosswise: DDP's under fastdp, and fastdp's under DDP.
     """
-    run(_check_cases, 2, script, folder, setting, cases, device=setting.device)
+    backend = "nccl" if setting.device == "cuda" else "gloo"  # as the frameworks assume
+    run(_check_cases, 2, script, folder, setting, cases, device=setting.device, backend=backend)
