@@ -61,7 +61,8 @@ BUGS = [
         "    if (result == Result::kInProgress) return;\n    if (false) {", "training", "address",
         (("FASTDP_NCCL_NONBLOCKING", "1"),)),
     Bug("NCCL connects in the middle of a step", "../core/collective_transport.cpp",
-        "communicator->warm_up(plan, *transport->averages());", "", "stream_order", "address"),
+        "communicator->warm_up(plan, *transport->averages(), transport->weights());", "",
+        "stream_order", "address"),
     Bug("update goes on after an abort", "control.cu",
         "halt_if_stopped(arguments.flags);", "", "failures"),
     Bug("abort drops a report on its way", "watchdog.cpp",
@@ -79,7 +80,7 @@ def missing_stream_waits() -> list[Bug]:
     bugs = []
     for path in sorted((ROOT / "csrc" / "core").glob("*.cpp")):
         source = path.read_text()
-        for wait in re.finditer(r"device_->(?:follow|lead)\((\w+)\);", source):
+        for wait in re.finditer(r"device_->(?:follow|lead)\((\w+)[^;]*\);", source):
             line = source.count("\n", 0, wait.start()) + 1
             before = source[: wait.start()]  # so that the text occurs once
             name, file = f"no stream wait at {path.name}:{line}", f"../core/{path.name}"

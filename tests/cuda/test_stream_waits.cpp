@@ -13,10 +13,10 @@ enum class Late { kCaller, kEngine };
 
 class DelayedRank {
  public:
-  explicit DelayedRank(const Group& group)
+  DelayedRank(const Group& group, std::shared_ptr<const Plan> plan)
       : group_(group),
         device_(cuda::make_device(gpu_of(group.rank), group)),
-        plan_(trainee_plan(group.size)),
+        plan_(std::move(plan)),
         trainee_(plan_, device_, connect(Way::kNccl, device_, *plan_, group), group.rank),
         caller_(gpu_of(group.rank), false) {}
 
@@ -40,6 +40,7 @@ class DelayedRank {
           [&] { engine.broadcast_buffers(buffers.at(0), buffers.bytes, layout, stream); });
 
     check("step", trainee_.weights[1], 0x3c, [&] { engine.step(trainee_.adam(), stream); });
+    check_deferred_gather();
 
     // After a barrier the host, or another rank, may read what the caller's stream has written.
     const auto barrier = [&] { engine.barrier(Operation::kSaveState, stream); };
@@ -50,27 +51,68 @@ class DelayedRank {
     CHECK(buffers.at(0)[0] == 7, "barrier did not wait for the caller's stream");
   }
 
+  // For a plan in which each rank owns one whole parameter.
+  void check_hand_over() {
+    const Stream stream = caller_.handle();
+    const Buffer whole = device_->allocate(trainee_.gradients[0].bytes);
+    float count = 0;
+    Step step{0, {{Rule::kOwnStep}}, {}};
+    for (int index = 0; index < plan_->size(); ++index) {
+      write(trainee_.gradients[index], 0x3c);
+      step.updates.push_back({index, 0, nullptr, &count, {}, {whole.at(0), whole.at(0)}});
+    }
+    trainee_.backward(stream);
+    const auto stage = [&](Stage which) {
+      step.stage = which;
+      trainee_.engine.step(step, stream);
+    };
+    check(
+        "the hand-over to owners", whole, 0x55, [&] { stage(Stage::kGradientsToOwners); },
+        [&] { stage(Stage::kWeightsToReplicas); });
+  }
+
  private:
+  using Call = std::function<void()>;
+
+  void check_deferred_gather() {
+    const Stream stream = caller_.handle();
+    Step step = trainee_.adam();
+    step.leaves_gathering = true;
+    const auto start = [&] { trainee_.engine.step(step, stream); };
+    const auto wait = [&] { trainee_.engine.wait_for_weights(plan_->buckets.size(), stream); };
+    check("the replicated part of a step", trainee_.weights[1], 0x3c, start, wait);
+    check("wait_for_weights", trainee_.weights[0], 0x3c, [&] { start(), wait(); });
+    // The caller may free a whole gradient at once, so the update that reads it must be over.
+    step.updates[0].gradient = trainee_.gradients[0].at(0);
+    check("a step that reads a whole gradient", trainee_.weights[0], 0x3c, start, wait);
+  }
+
   // The first calls of a kind make the host wait, which would hide a wait that a stream lacks.
-  void make_steady(const std::function<void()>& call) {
+  void make_steady(const Call& call) {
     for (int i = 0; i < 4; ++i) call();
     device_->finish();
     caller_.wait();
     meet(group_);
   }
 
-  void check(const char* name, const Buffer& buffer, int fill, const std::function<void()>& call) {
-    make_steady(call);
-    for (const Late late : {Late::kCaller, Late::kEngine}) expect(name, late, buffer, fill, call);
+  // `complete` is what must follow `call` before it can be made again.
+  void check(
+      const char* name, const Buffer& buffer, int fill, const Call& call,
+      const Call& complete = [] {}) {
+    make_steady([&] { call(), complete(); });
+    for (const Late late : {Late::kCaller, Late::kEngine}) {
+      expect(name, late, buffer, fill, call, complete);
+    }
   }
 
   // The caller's stream fills `buffer`, the call changes it, and the caller's stream reads it.
-  void expect(const char* name, Late late, const Buffer& buffer, int fill,
-              const std::function<void()>& call) {
+  void expect(const char* name, Late late, const Buffer& buffer, int fill, const Call& call,
+              const Call& complete) {
     hold_up(late);
     write(buffer, fill);
     call();
     const std::string seen = caller_.read(buffer);
+    complete();
     device_->finish();
     const bool is_source = name == std::string("broadcast_buffers") && group_.rank == 0;
     CHECK(seen == caller_.read(buffer), "the caller's stream did not wait for ", name);
@@ -100,7 +142,13 @@ class DelayedRank {
 }  // namespace
 
 void test_stream_waits() {
-  run_ranks(2, Seconds{60}, [](const Group& group) { DelayedRank(group).check_all(); });
+  run_ranks(2, Seconds{60},
+            [](const Group& group) { DelayedRank(group, trainee_plan(group.size)).check_all(); });
+  run_ranks(2, Seconds{60}, [](const Group& group) {
+    const ParameterSpec owned{"owned", 300, DType::kFloat32, Role::kSharded, 0, true, 0, 1};
+    const std::vector<ParameterSpec> specs(group.size, owned);
+    DelayedRank(group, std::make_shared<Plan>(specs, group.size, 512, true)).check_hand_over();
+  });
 }
 
 }  // namespace fastdp::test
