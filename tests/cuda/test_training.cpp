@@ -85,6 +85,7 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   const bool early = overlap == Overlap::kUpdate;
   for (int step = 0; step < kSteps; ++step) {
 #ifdef FASTDP_SIMULATED
+    if (step == 0) simulation::connections = 0;
     if (step == Engine::kLearningReductions) simulation::blocking_calls = 0;
 #endif
     if (early) record(before, step);
@@ -105,6 +106,7 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   }
 #ifdef FASTDP_SIMULATED
   CHECK(simulation::blocking_calls == 0, "a step waited for the GPU, allocated or freed");
+  CHECK(simulation::connections == 0, "NCCL connected in a step, where it has no deadline");
   int current = -1;
   cudaGetDevice(&current);
   CHECK(current == 0, "the current GPU was left at ", current);

@@ -84,7 +84,9 @@ Result launch_group() {
     const std::lock_guard lock(comm->mutex);
     for (const Call& call : launch.calls) {
       const bool is_large = call.bytes() > kSmallBytes;
-      if (comm->connected.emplace(call.kind, is_large).second) count_blocking_call();
+      if (!comm->connected.emplace(call.kind, is_large).second) continue;
+      count_blocking_call();
+      ++connections;
     }
     CHECK(comm->unlaunched.empty(), "an NCCL call was made while the last was still in progress");
     comm->unlaunched.push_back(std::move(launch));

@@ -21,7 +21,7 @@ Settings settings;
 Totals totals;
 std::atomic<cudaStream_t> capturing_stream{nullptr};
 std::atomic<int> live_objects{0};
-thread_local int blocking_calls = 0, launches = 0;
+thread_local int blocking_calls = 0, launches = 0, connections = 0;
 
 // A setting or a total, or null if there is none of that name.
 extern "C" std::atomic<int>* simulation_variable(const char* name) {

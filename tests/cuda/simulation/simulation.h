@@ -35,8 +35,8 @@ extern Settings settings;
 // The stream that claims to be capturing a graph, if any.
 extern std::atomic<cudaStream_t> capturing_stream;
 
-// By this thread so far: calls that can wait for the GPU, and kernel launches.
-extern thread_local int blocking_calls, launches;
+// By this thread so far: calls that can wait for the GPU, kernel launches, and NCCL's connections.
+extern thread_local int blocking_calls, launches, connections;
 
 // By this process so far. A group of NCCL calls is one launch.
 struct Totals {
