@@ -12,7 +12,7 @@ BUILD_INPUTS := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f
 NATIVE_SOURCES := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-cuda-core test-oldest-torch test-slow build-native test-native test-python lint bench clean
+.PHONY: demo test test-cuda test-cuda-core test-oldest-torch test-slow build-native test-native test-python lint schema bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -57,6 +57,10 @@ lint: .venv/has-all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) && echo "clang-format: ok"
+
+schema: .venv/has-all
+	$(BIN)/python -m grpc_tools.protoc -I fastdp/formats \
+		--descriptor_set_out=fastdp/formats/caffe.binpb caffe.proto
 
 bench: .venv/has-all
 	$(BIN)/cmake -S . -B build/bench -GNinja -DFASTDP_PYTHON=OFF

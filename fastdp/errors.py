@@ -9,6 +9,10 @@ class InputError(FastdpError, ValueError):
     """An argument, model, optimizer or file that fastdp cannot accept."""
 
 
+class DamagedError(InputError):
+    """A file that was cut short or altered, or is of no kind that fastdp reads."""
+
+
 class TrainingError(FastdpError, RuntimeError):
     """Training cannot go on: the ranks disagree, one failed, or calls came in the wrong order."""
 

@@ -23,6 +23,7 @@ LAYERS = [
     "fastdp.data",
     "fastdp.monitor",
     "fastdp.dropin",
+    "fastdp.formats",
     "fastdp.netfile",
     "fastdp.solver.config",
     "fastdp.solver.checkpoint",
@@ -30,6 +31,7 @@ LAYERS = [
     "fastdp.caffe",
     "fastdp.bench",
     "fastdp.cli",
+    "fastdp.old_pickles",
 ]
 ENTRY_POINTS = {"fastdp", "fastdp.__main__"}
 OF_THE_STANDARD_LIBRARY = {"_current_frames", "_exit", "_getframe", "_replace"}
@@ -82,6 +84,32 @@ def test_no_module_imports_from_a_higher_layer(imports):
         if other in ENTRY_POINTS or layer_of(other) > layer_of(module)
     ]
     assert not wrong
+
+
+def test_no_module_of_caffes_side_imports_a_higher_one_by_a_string(modules):
+    """`importlib.import_module("fastdp.caffe")` would hide a cycle from the other tests."""
+    wrong = [
+        (module, node.value)
+        for module, tree in modules.items()
+        if module.startswith(("fastdp.formats", "fastdp.netfile", "fastdp.solver"))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and node.value in modules.keys() - ENTRY_POINTS
+        if layer_of(node.value) > layer_of(module)
+    ]
+    assert not wrong
+
+
+def test_formats_need_no_torch(modules, imports):
+    needed = {module for module in modules if module.startswith("fastdp.formats")}
+    while more := {other for module in needed for other in imports[module]} - needed:
+        needed |= more
+    statements = [
+        ast.unparse(node)
+        for module in needed
+        for node in ast.walk(modules[module])
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    assert statements and not [line for line in statements if re.search(r"torch|\b_C\b", line)]
 
 
 def test_imports_have_no_cycle(imports):

@@ -15,7 +15,7 @@ from fastdp.cli import devices, net_files, schedule
 from fastdp.cli.arguments import count
 from fastdp.cli.launch import run_on_ranks
 from fastdp.dropin.settings import check as check_options
-from fastdp.errors import InputError
+from fastdp.errors import DamagedError, InputError
 from fastdp.messages import warn
 from fastdp.monitor import diagnosis
 from fastdp.monitor.records import Record
@@ -24,7 +24,6 @@ from fastdp.netfile.graph import Graph
 from fastdp.parallel.options import Averaging
 from fastdp.solver import caffe_net, loading, python_net
 from fastdp.solver.checkpoint import snapshot
-from fastdp.solver.checkpoint.archive import DamagedError
 from fastdp.solver.checkpoint.weights import paths_in
 from fastdp.solver.config import SolverConfig, checks, reader
 from fastdp.solver.config.fields import TRAIN_NET_FIELDS

@@ -8,8 +8,8 @@ from typing import Any
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.messages import quoted
-from fastdp.netfile.schema import Block
 
 
 @dataclasses.dataclass(frozen=True)

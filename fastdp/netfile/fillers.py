@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.messages import did_you_mean, listed, quoted
-from fastdp.netfile.schema import Block
 
 _TYPES = ("constant", "uniform", "gaussian", "positive_unitball", "xavier", "msra", "bilinear")
 
 
 def constant(value: float) -> Block:
-    return Block("Filler", value=value)
+    return Block("FillerParameter", value=value)
 
 
 def filled(shape: Sequence[int], filler: Block, generator: torch.Generator | None = None) -> Tensor:

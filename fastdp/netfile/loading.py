@@ -6,17 +6,18 @@ from pathlib import Path
 
 from fastdp import files
 from fastdp.netfile.definition import Definition
+from fastdp.netfile.layers import BUILT_IN
 
 
 def from_file(path: str | os.PathLike[str], folders: Sequence[Path] = ()) -> Definition:
     """Its paths start in the working directory, then beside it, then in `folders`."""
-    from fastdp.netfile import reader  # late, since it imports protobuf
+    from fastdp.formats import net_text  # late, since it imports protobuf
 
     bases = (Path(), Path(path).parent, *folders)
-    return Definition(reader.read_file(path), files.shown(path), bases)
+    return Definition(net_text.read_file(path, BUILT_IN), files.shown(path), bases)
 
 
 def from_text(text: str, source: str, folders: Sequence[Path] = ()) -> Definition:
-    from fastdp.netfile import reader
+    from fastdp.formats import net_text
 
-    return Definition(reader.read_text(text, source), source, (Path(), *folders))
+    return Definition(net_text.read_text(text, source, BUILT_IN), source, (Path(), *folders))

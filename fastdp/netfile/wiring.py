@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.messages import did_you_mean, printable, quoted
 from fastdp.netfile import fillers, layers
 from fastdp.netfile.definition import Definition
 from fastdp.netfile.layers.base import MANY, Layer, Shape, Slot
 from fastdp.netfile.layers.python import UsersError
-from fastdp.netfile.schema import Block
 
 _MAX_ELEMENTS = 2**31 - 1  # Caffe's limit
 
@@ -118,7 +118,7 @@ def _give_blobs(layer: Layer, owners: dict[str, Slot]) -> None:
         count = max(len(specs), len(written))
         raise InputError(f"it has {len(layer.slots)} blobs, and the file describes {count}.")
     for index, shape in enumerate(layer.blob_shapes):
-        spec, slot = specs[index] if index < len(specs) else Block("Param"), layer.slots[index]
+        spec, slot = specs[index] if index < len(specs) else Block("ParamSpec"), layer.slots[index]
         if slot.owner is layer and spec.name in owners:
             slot = layer.slots[index] = owners[spec.name]
             is_permissive = spec.share_mode == "PERMISSIVE"

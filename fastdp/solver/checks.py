@@ -2,12 +2,9 @@
 
 from fastdp.errors import InputError
 from fastdp.solver.config import SolverConfig
-from fastdp.solver.config.fields import Unset, field_types
+from fastdp.solver.config.fields import field_types
 from fastdp.solver.group import Call, SolverGroup
 from fastdp.solver.net import Net
-
-# A SolverConfig that version 0.1.0 pickled names fastdp.solver.checks._Unset.
-_Unset = Unset
 
 # These may differ from one rank, or one machine, to the next.
 _LOCAL_FIELDS = ("net", "train_net", "weights", "snapshot_prefix", "device_id", "random_seed")

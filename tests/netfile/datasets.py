@@ -5,12 +5,14 @@ import h5py
 import lmdb
 import numpy as np
 
-from fastdp.netfile import binary
+from fastdp.formats import schema
+
+CAFFE = schema.classes(schema.descriptor())
 
 
 def datum(image, label, encoded=False):
     """`image` is (channels, height, width)."""
-    Datum = binary.messages()["Datum"]
+    Datum = CAFFE["Datum"]
     if encoded:
         return Datum(data=png(image), label=label, encoded=True).SerializeToString()
     shape = dict(zip(("channels", "height", "width"), image.shape, strict=True))
@@ -36,7 +38,7 @@ def write_lmdb(path, images, labels, encoded=False):
 def write_blob(path, array):
     sides = dict(zip(("num", "channels", "height", "width"), array.shape, strict=True))
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(binary.messages()["Blob"](**sides, data=array.ravel()).SerializeToString())
+    path.write_bytes(CAFFE["BlobProto"](**sides, data=array.ravel()).SerializeToString())
 
 
 def write_hdf5(path, **datasets):

@@ -1,6 +1,7 @@
 """A net file as a torch module: its names, its errors, and the layers without a recording."""
 
 import copy
+import pickle
 import re
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from torch import nn
 
 from fastdp import netfile
 from fastdp.errors import InputError
-from fastdp.netfile import layers, reader
+from fastdp.formats import net_text
+from fastdp.netfile import layers
 from tests.netfile.cases import classifier, dense, inputs, layer, python, shape
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -41,6 +43,16 @@ def test_it_trains_as_any_torch_module():
     assert net(**batch).loss < first == twin(batch).outputs["train_loss"]
     with pytest.raises(InputError, match="each of its inputs: label"):
         net(x=batch["x"])
+
+
+def test_a_net_pickled_by_version_0_1_0_runs_and_can_be_saved_again():
+    old = torch.load(Path(__file__).parent / "data" / "graph_0.1.0.pt", weights_only=False)
+    saved = pickle.dumps(old)
+    assert b"netfile.schema" not in saved
+    for net in (old, pickle.loads(saved)):
+        top = net(x=torch.tensor([[1.0, 2, 3], [0, 0, -1]])).outputs["y"]
+        torch.testing.assert_close(top, F.elu(torch.tensor([[6.0, 6], [-1, -1]])))
+        assert (net.fc.param.weight_filler.std, net.fc.spec.param[0].decay_mult) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +108,7 @@ def test_an_error_names_the_file_the_layer_and_the_cause(line, cause):
         (f'input: "x"\n{X}', "give each input one input_shape"),
         (layer("ReLU", "x", "z", "slope: 1"), ':1: unknown field "slope".*in the layer "z"'),
         (layer("Tile", "x", "z", "tiles: -1"), "tiles: .* out of range"),
+        (layer("Pooling", "x", "z", "round_mode: FLOOR"), 'unknown field "round_mode"'),
         ('layers { layer { type: "conv" } }', ":1: layers: .*upgrade_net_proto_text"),
         ("layer {" + "a {" * 40, "deeper than the limit of 32"),
     ],
@@ -107,8 +120,8 @@ def test_a_file_that_is_no_net(text, message):
 
 def test_the_limits(monkeypatch):
     with pytest.raises(InputError, match="limit of 16 MiB"):
-        load("#" * (reader.MAX_SIZE + 1))
-    monkeypatch.setattr(reader, "MAX_LAYERS", 2)
+        load("#" * (net_text.MAX_SIZE + 1))
+    monkeypatch.setattr(net_text, "MAX_LAYERS", 2)
     with pytest.raises(InputError, match="limit of 2 layers"):
         load(X, dense("x", "a", 1), dense("x", "b", 1))
 

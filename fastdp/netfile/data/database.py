@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.formats import binary
 from fastdp.messages import quoted
-from fastdp.netfile import binary
 from fastdp.netfile.blob import Array
 from fastdp.netfile.data.source import Source, in_parallel, library
 from fastdp.netfile.data.transform import Transform, decode

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.netfile.blob import Array, Blob
 from fastdp.netfile.definition import Definition
-from fastdp.netfile.schema import Block
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from fastdp.errors import InputError
+from fastdp.formats import binary
+from fastdp.formats.block import OLD_TRANSFORM
 from fastdp.messages import listed, quoted, warn
-from fastdp.netfile import binary
 from fastdp.netfile.blob import Array
 from fastdp.netfile.data.source import Source, library
-from fastdp.netfile.schema import OLD_TRANSFORM
 
 
 def decode(
@@ -48,7 +48,7 @@ class Transform:
         if param.force_color and param.force_gray:
             raise InputError("transform_param takes force_color or force_gray, not both.")
         if param.mean_file:
-            mean = binary.read_blob(source.definition.find(param.mean_file)).numpy()
+            mean = binary.read_blob(source.definition.find(param.mean_file))
             self._mean = mean.reshape((1, 1, 1, *mean.shape)[-3:]) if mean.ndim < 4 else mean[0]
         own = [name for name in OLD_TRANSFORM if name in source.param]
         if own and source.section != "dense_image_data":

@@ -1,6 +1,7 @@
 """Every type of layer, by its name in a net file."""
 
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.messages import did_you_mean, quoted, warn
 from fastdp.netfile.definition import Definition
 from fastdp.netfile.layers import (
@@ -16,7 +17,6 @@ from fastdp.netfile.layers import (
     shapes,
 )
 from fastdp.netfile.layers.base import Layer
-from fastdp.netfile.schema import Block
 
 _TYPES = {
     convolution: "Convolution Deconvolution Im2col",

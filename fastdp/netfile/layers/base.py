@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.netfile.definition import Definition
-from fastdp.netfile.schema import Block
 
 Shape = tuple[int, ...]
 MANY = 1 << 30

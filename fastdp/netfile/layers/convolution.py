@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.netfile.layers.base import MANY, Layer, Shape, axis_of, mismatch, require_images
-from fastdp.netfile.schema import Block
 
 
 def per_axis(param: Block, field: str, axes: int, default: int | None) -> Shape:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp.errors import InputError
-from fastdp.netfile import binary
+from fastdp.formats import binary
 from fastdp.netfile.layers.base import Layer, Shape, around, axis_of, mismatch
 
 # Caffe takes the logarithm of no smaller probability. That bounds the loss, but not its gradient.
@@ -83,7 +83,8 @@ class InfogainLoss(Loss):
         if len(bottoms) == 2:
             if not self.param.source:
                 raise InputError("it needs its matrix, as a third bottom or as a source.")
-            self._matrix = _Constant(binary.read_blob(self.definition.find(self.param.source)))
+            matrix = binary.read_blob(self.definition.find(self.param.source))
+            self._matrix = _Constant(torch.from_numpy(matrix))
 
     def compute(self, x: Tensor, truth: Tensor, matrix: Tensor | None = None) -> list[Tensor]:
         scores, labels = _by_class(x, truth, self.param.axis)

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from fastdp.errors import InputError
+from fastdp.formats.block import Block
 from fastdp.messages import printable, quoted
 from fastdp.netfile.blob import Blob
 from fastdp.netfile.definition import Definition
 from fastdp.netfile.layers.base import MANY, Layer, Shape
-from fastdp.netfile.schema import Block
 
 TRAIN, TEST = 0, 1
 Factory = Callable[[dict[str, Any], list[Shape]], nn.Module]
+
+# The module that a Python layer gets when it imports one of these names.
+aliases: dict[str, str] = {}
 
 
 class BlobList(list[Blob]):
@@ -49,15 +52,10 @@ class UserLayer:
         raise NotImplementedError(f"{type(self).__name__} has no backward().")
 
 
-def provide_caffe() -> None:
-    """Makes `import caffe` give fastdp.caffe. Only the user's code depends on that package here."""
-    sys.modules["caffe"] = importlib.import_module("fastdp.caffe")
-
-
 def find_class(param: Block, folders: Iterable[Path]) -> Any:
     if not param.module or not param.layer:
         raise InputError("python_param needs a module and a layer.")
-    provide_caffe()
+    sys.modules.update({name: importlib.import_module(real) for name, real in aliases.items()})
     sys.path += [name for f in folders if (name := str(f.absolute())) not in sys.path]
     importlib.invalidate_caches()
     try:
@@ -155,7 +153,7 @@ class Registered(Layer):
         self._factory = factory
 
     def setup(self, *bottoms: Shape) -> None:
-        settings = {name: x for name, x in _plain(self.spec).items() if name != "place"}
+        settings = {name: x for name, x in self.spec.as_dict().items() if name != "place"}
         with _users_errors():
             module = self._factory(settings, list(bottoms))
         if not isinstance(module, nn.Module):
@@ -179,9 +177,3 @@ class Registered(Layer):
         state = dict(zip(self._keys, tensors[count:], strict=True))
         with _users_errors():
             return torch.func.functional_call(module, state, tensors[:count])
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Block):
-        return {name: _plain(field) for name, field in value.given.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value

@@ -15,17 +15,13 @@ import safetensors.torch
 import torch
 
 from fastdp import files
-from fastdp.errors import InputError
+from fastdp.errors import DamagedError, InputError
 from fastdp.messages import printable, quoted
 
 VERSION = 1
 
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "fastdp.version", "fastdp.tree", "fastdp.sha256"
 _TENSOR = "$tensor"
-
-
-class DamagedError(InputError):
-    """A file that was cut short or altered, or is of no kind that fastdp reads."""
 
 
 def write(path: Path, tree: Mapping[str, Any]) -> None:

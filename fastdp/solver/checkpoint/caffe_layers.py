@@ -8,10 +8,10 @@ from torch import nn
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.formats.binary import Layer
 from fastdp.messages import quoted
 from fastdp.netfile import wiring
 from fastdp.netfile.graph import Graph
-from fastdp.solver.checkpoint.caffe_files import Layer
 from fastdp.torch_compat import BatchNorm
 
 
@@ -43,7 +43,8 @@ def match(model: nn.Module, layers: list[Layer], path: Path) -> Match:
     for layer in layers:
         own = keys.get(layer.name, [])
         parameters = [key for key in own if isinstance(state[key], nn.Parameter)]
-        blobs, targets = layer.blobs, own if len(own) == len(layer.blobs) else parameters
+        blobs = [torch.from_numpy(blob) for blob in layer.blobs]
+        targets = own if len(own) == len(blobs) else parameters
         # Caffe splits batch norm in two: statistics with a divisor, then a Scale layer.
         is_norm = isinstance(modules.get(layer.name), BatchNorm) and _is_batch_norm(layer)
         if is_norm:
@@ -79,7 +80,7 @@ def _match_graph(graph: Graph, layers: list[Layer], path: Path) -> Match:
         if len(own.slots) != len(layer.blobs):
             raise _wrong_count(layer, len(own.slots), path)
         for slot, target, blob in zip(own.slots, own.blobs, layer.blobs, strict=True):
-            shaped = shaped_like(target, blob, keys[slot], path)
+            shaped = shaped_like(target, torch.from_numpy(blob), keys[slot], path)
             result.weights[keys[slot]] = shaped.reshape(slot.shape)
     return result
 
@@ -94,19 +95,27 @@ def _wrong_count(layer: Layer, count: int, path: Path) -> InputError:
 def layers_of(model: nn.Module) -> list[Layer]:
     """The model's weights, laid out so that `match` reads them back."""
     if isinstance(model, Graph):
-        return [Layer(x.name, x.spec.type, x.blobs) for x in model.layers if x.slots]
+        return [_layer(x.name, x.spec.type, x.blobs) for x in model.layers if x.slots]
     state, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
     layers = []
     for name, keys in module_keys(state).items():
         module = modules.get(name)
         if isinstance(module, BatchNorm) and module.running_mean is not None:
             statistics = [module.running_mean, module.running_var, torch.ones(1)]
-            layers.append(Layer(name, "BatchNorm", [t for t in statistics if t is not None]))
+            layers.append(_layer(name, "BatchNorm", [t for t in statistics if t is not None]))
             if module.affine:
-                layers.append(Layer(f"{name}/scale", "Scale", list(module.parameters())))
+                layers.append(_layer(f"{name}/scale", "Scale", list(module.parameters())))
         else:
-            layers.append(Layer(name, type(module).__name__, [state[key] for key in keys]))
+            layers.append(_layer(name, type(module).__name__, [state[key] for key in keys]))
     return layers
+
+
+def _layer(name: str, kind: str, tensors: list[torch.Tensor]) -> Layer:
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        fits = tensor.is_floating_point() and tensor.element_size() <= 4
+        return tensor.detach().to("cpu", torch.float32 if fits else torch.float64)
+
+    return Layer(name, kind, [widened(tensor).numpy() for tensor in tensors])
 
 
 def shaped_like(target: torch.Tensor, blob: torch.Tensor, key: str, path: Path) -> torch.Tensor:
@@ -126,4 +135,4 @@ def wrong_shape(target: torch.Tensor, found: torch.Tensor, key: str, path: Path)
 
 
 def _is_batch_norm(layer: Layer) -> bool:
-    return layer.type == "BatchNorm" and len(layer.blobs) == 3 and layer.blobs[2].numel() == 1
+    return layer.type == "BatchNorm" and len(layer.blobs) == 3 and layer.blobs[2].size == 1

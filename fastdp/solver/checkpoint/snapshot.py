@@ -12,8 +12,9 @@ from torch import nn
 
 from fastdp import files
 from fastdp.errors import InputError, TrainingError
+from fastdp.formats import binary
 from fastdp.messages import listed
-from fastdp.solver.checkpoint import archive, caffe_files, caffe_layers, weights
+from fastdp.solver.checkpoint import archive, caffe_layers, weights
 from fastdp.solver.config import SolverConfig
 
 # The optimizer's state, by parameter name.
@@ -105,9 +106,9 @@ def read(
 def _read_caffe(
     path: Path, model: nn.Module, solver_type: str, history_names: tuple[str, ...]
 ) -> Snapshot:
-    saved = caffe_files.read_state(path)
+    saved = binary.read_state(path)
     found, order, unused = caffe_layers.match(
-        model, caffe_files.read_model(saved.model_path), saved.model_path
+        model, binary.read_model(saved.model_path), saved.model_path
     )
     _check_names(saved.model_path, weights.absent_parameters(model, found), unused)
     if len(saved.history) != len(order) * len(history_names):
@@ -123,7 +124,7 @@ def _read_caffe(
     history: History = {}
     for index, key in enumerate(order):
         if key in owners:
-            blobs = saved.history[index :: len(order)]
+            blobs = map(torch.from_numpy, saved.history[index :: len(order)])
             history[owners[key]] = {"step": torch.tensor(float(saved.iteration))} | {
                 name: caffe_layers.shaped_like(found[key], blob, key, path).float()
                 for name, blob in zip(history_names, blobs, strict=True)

@@ -10,9 +10,10 @@ from torch import nn
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.formats import binary
 from fastdp.messages import listed, warn
 from fastdp.netfile.graph import Graph
-from fastdp.solver.checkpoint import archive, caffe_files, caffe_layers
+from fastdp.solver.checkpoint import archive, caffe_layers
 
 
 def copy_from(model: nn.Module, path: Path) -> None:
@@ -37,7 +38,7 @@ def copy_into_own_layers(graph: Graph, path: Path) -> None:
 def _read(model: nn.Module, path: Path) -> tuple[dict[str, Any], list[str]]:
     """The file's tensors by the model's keys, and the names in it that the model lacks."""
     if not archive.recognises(path):
-        found, _, unused = caffe_layers.match(model, caffe_files.read_model(path), path)
+        found, _, unused = caffe_layers.match(model, binary.read_model(path), path)
         return found, unused
     state, saved = _state(model), archive.read(path)["model"]
     found = {key: value for key, value in saved.items() if key in state}
@@ -68,7 +69,7 @@ def save(model: nn.Module, path: Path) -> None:
     if path.suffix == ".safetensors":
         archive.write(path, {"model": _state(model)})
     else:
-        caffe_files.write_model(path, caffe_layers.layers_of(model))
+        binary.write_model(path, caffe_layers.layers_of(model))
 
 
 def check_shapes(state: Mapping[str, Any], found: Mapping[str, Any], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The fields of a solver file, with Caffe's names and defaults."""
+"""The solver's fields that fastdp implements, as Python types. A test holds them to caffe.proto."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,7 +20,6 @@ CHOICES = {
     ),
     "regularization_type": ("L1", "L2"),
     "larc_policy": ("scale", "clip"),
-    # In the order of Caffe's enum numbers.
     "solver_mode": ("CPU", "GPU"),
     "snapshot_format": ("HDF5", "BINARYPROTO"),
 }

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from fastdp import FastdpError
+from fastdp.errors import DamagedError
 from fastdp.solver.checkpoint import archive
 
 
@@ -43,7 +44,7 @@ def test_every_changed_or_missing_byte_is_noticed(tmp_path):
     for index in range(len(good)):
         for bad in (good[:index], good[:index] + bytes([good[index] ^ 1]) + good[index + 1 :]):
             path.write_bytes(bad)
-            with pytest.raises(archive.DamagedError):
+            with pytest.raises(DamagedError):
                 archive.read(path)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fastdp import FastdpError, SolverConfig
+from fastdp.formats import solver_text
 from fastdp.solver.config import reader
 
 DATA = Path(__file__).parents[1] / "data"
@@ -239,7 +240,7 @@ def test_files_that_are_not_solver_files(tmp_path):
 
 def test_limits(tmp_path):
     with pytest.raises(FastdpError, match="limit of 1 MiB"):
-        SolverConfig.from_file(saved(tmp_path, "#" * (reader.MAX_SIZE + 1)))
+        SolverConfig.from_file(saved(tmp_path, "#" * (solver_text.MAX_SIZE + 1)))
     with pytest.raises(FastdpError, match="limit of 32"):
         SolverConfig.from_text("net_param {" + "a {" * 100000)
     assert SolverConfig.from_text("net_param {" + "a {" * 31 + "}" * 32).net_param

@@ -1,19 +1,34 @@
 """The prototxt reader on a schema of its own, against protobuf's parser."""
 
 import pytest
-from google.protobuf import text_format
+from google.protobuf import descriptor_pb2, text_format
 
-from fastdp import FastdpError, prototxt
-from fastdp.proto_schema import message_classes, repeated
+from fastdp import FastdpError
+from fastdp.formats import prototxt, schema
 
-Net = message_classes(
-    {
-        "Pool": {1: ("size", "uint32"), 2: ("method", "Method"), 3: ("ratio", "float32")},
-        "Layer": {1: ("name", str), 2: ("pool", "Pool"), 3: ("dim", repeated("int64"))},
-        "Net": {1: ("layer", repeated("Layer")), 2: ("raw", bytes), 3: ("on", bool)},
-    },
-    {"Method": ("MAX", "AVE")},
-)["Net"]
+SCHEMA = """
+name: "test.proto"
+enum_type { name: "Method" value [{ name: "MAX" number: 0 }, { name: "AVE" number: 1 }] }
+message_type {
+  name: "Pool"
+  field { name: "size" number: 1 type: TYPE_UINT32 }
+  field { name: "method" number: 2 type: TYPE_ENUM type_name: ".Method" }
+  field { name: "ratio" number: 3 type: TYPE_FLOAT }
+}
+message_type {
+  name: "Layer"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "pool" number: 2 type: TYPE_MESSAGE type_name: ".Pool" }
+  field { name: "dim" number: 3 type: TYPE_INT64 label: LABEL_REPEATED }
+}
+message_type {
+  name: "Net"
+  field { name: "layer" number: 1 type: TYPE_MESSAGE type_name: ".Layer" label: LABEL_REPEATED }
+  field { name: "raw" number: 2 type: TYPE_BYTES }
+  field { name: "on" number: 3 type: TYPE_BOOL }
+}
+"""
+Net = schema.classes(text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto()))["Net"]
 
 
 @pytest.mark.parametrize(

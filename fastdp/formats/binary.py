@@ -1,22 +1,28 @@
-"""Caffe's binary files: .caffemodel (weights) and .solverstate (iteration and history)."""
+"""Caffe's binary files: weights, solver states, blobs and the records of a database."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from fastdp import files
-from fastdp.errors import InputError
-from fastdp.netfile import binary
-from fastdp.solver.checkpoint.archive import DamagedError
+from fastdp.errors import DamagedError, InputError
+from fastdp.formats import dialects
+
+# Of float32 or float64.
+Values = NDArray[Any]
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
+# Values are written in pieces, since Python floats take eight times the memory.
+_PIECE = 1 << 20
 
 
 class Layer(NamedTuple):
     name: str
     type: str
-    blobs: list[torch.Tensor]
+    blobs: list[Values]
     # Blobs with the same name here, in any layers, are one blob with one history.
     shared_names: tuple[bytes, ...] = ()
 
@@ -24,17 +30,19 @@ class Layer(NamedTuple):
 class State(NamedTuple):
     iteration: int
     drops: int
-    history: list[torch.Tensor]
+    history: list[Values]
     model_path: Path
 
 
 def read_model(path: Path) -> list[Layer]:
     """The layers that have weights, in the net's order."""
-    net = _parse("Net", path, ".caffemodel")
+    net = _read("NetParameter", path, ".caffemodel")
     raw = [(x.name, x.type, x.blobs, [spec.name for spec in x.param]) for x in net.layer]
     raw += [(x.name, b"", x.blobs, x.param) for x in net.layers]
     layers = [
-        Layer(_text(name), _text(kind), [_tensor(blob, path) for blob in blobs], tuple(shared))
+        Layer(
+            _text(name), _text(kind), [_checked_array(blob, path) for blob in blobs], tuple(shared)
+        )
         for name, kind, blobs, shared in raw
         if blobs
     ]
@@ -44,7 +52,7 @@ def read_model(path: Path) -> list[Layer]:
 
 
 def read_state(path: Path) -> State:
-    state = _parse("State", path, ".solverstate")
+    state = _read("SolverState", path, ".solverstate")
     if not state.HasField("iter") or not state.history or min(state.iter, state.current_step) < 0:
         raise _unreadable(path, ".solverstate")
     # The file names its weights as seen from where Caffe ran. The two usually travel together.
@@ -56,31 +64,43 @@ def read_state(path: Path) -> State:
             f"{files.shown(path)} needs its weights, {files.shown(named.name)}. "
             "Put that file in the same folder."
         )
-    history = [_tensor(blob, path) for blob in state.history]
+    history = [_checked_array(blob, path) for blob in state.history]
     return State(state.iter, state.current_step, history, model_path)
 
 
 def write_model(path: Path, layers: list[Layer]) -> None:
-    if sum(_widened(b).nbytes for layer in layers for b in layer.blobs) > _MAX_MESSAGE_BYTES:
+    if sum(blob.nbytes for layer in layers for blob in layer.blobs) > _MAX_MESSAGE_BYTES:
         raise InputError("A .caffemodel holds 2 GiB at most. Use a name that ends in .safetensors.")
-    net = binary.messages()["Net"]()
+    net = dialects.binary()["NetParameter"]()
     for layer in layers:
         entry = net.layer.add(name=layer.name.encode(), type=layer.type.encode())
-        for tensor in map(_widened, layer.blobs):
-            blob = entry.blobs.add(shape={"dim": tensor.shape})
-            values = blob.data if tensor.dtype == torch.float32 else blob.double_data
-            # In pieces, since Python floats take eight times the memory.
-            for piece in tensor.flatten().split(1 << 20):
-                values.extend(piece.tolist())
+        for array in layer.blobs:
+            blob, flat = entry.blobs.add(shape={"dim": array.shape}), array.ravel()
+            values = blob.data if array.dtype == np.float32 else blob.double_data
+            for start in range(0, flat.size, _PIECE):
+                values.extend(flat[start : start + _PIECE].tolist())
     files.write_atomically(path, net.SerializeToString())
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    fits = tensor.is_floating_point() and tensor.element_size() <= 4
-    return tensor.detach().to(torch.float32 if fits else torch.float64)
+def read_blob(path: Path) -> NDArray[np.float32]:
+    """The array in a .binaryproto file."""
+    blob = parse("BlobProto", files.read(path))
+    if blob is None or (array := _array_of(blob)) is None:
+        raise InputError(f"{files.shown(path)} is damaged, or is not a .binaryproto file.")
+    return array.astype(np.float32, copy=False)
 
 
-def _parse(message: str, path: Path, suffix: str) -> Any:
+def parse(message: str, data: bytes) -> Any:
+    """None if the bytes are no such message."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return dialects.binary()[message].FromString(data)
+    except DecodeError:
+        return None
+
+
+def _read(message: str, path: Path, suffix: str) -> Any:
     data = files.read(path)
     if data.startswith(b"\x89HDF"):
         raise InputError(
@@ -92,7 +112,7 @@ def _parse(message: str, path: Path, suffix: str) -> Any:
             f"{files.shown(path)} looks like a torch.save file. Load it in the net file, with "
             "model.load_state_dict(torch.load(path))."
         )
-    if (parsed := binary.parse(message, data)) is None:
+    if (parsed := parse(message, data)) is None:
         raise _unreadable(path, suffix)
     return parsed
 
@@ -103,10 +123,23 @@ def _unreadable(path: Path, suffix: str) -> DamagedError:
     )
 
 
-def _tensor(blob: Any, path: Path) -> torch.Tensor:
-    if (tensor := binary.tensor_of(blob)) is None:
+def _checked_array(blob: Any, path: Path) -> Values:
+    if (array := _array_of(blob)) is None:
         raise DamagedError(f"{files.shown(path)} is damaged: a blob's size contradicts its shape.")
-    return tensor
+    return array
+
+
+def _array_of(blob: Any) -> Values | None:
+    """None if the blob's size contradicts its shape."""
+    old_shape = (blob.num, blob.channels, blob.height, blob.width)
+    shape = old_shape if blob.HasField("num") else tuple(blob.shape.dim)
+    values, dtype = (blob.double_data, np.float64) if blob.double_data else (blob.data, np.float32)
+    if len(values) != math.prod(shape) or min(shape, default=0) < 0:
+        return None
+    try:
+        return np.fromiter(values, dtype, len(values)).reshape(shape)
+    except ValueError:  # more axes than an array can have
+        return None
 
 
 def _text(name: bytes) -> str:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from google.protobuf import text_format
 
-from fastdp import prototxt_values
 from fastdp.errors import InputError
+from fastdp.formats import prototxt_values
 from fastdp.messages import did_you_mean, printable, quoted
 
 MAX_DEPTH = 32

@@ -1,36 +1,34 @@
 """From a net file's text to blocks of settings, with the old forms brought up to date."""
 
 import contextlib
-import functools
 import itertools
 import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from fastdp import prototxt, prototxt_values
 from fastdp.errors import InputError
+from fastdp.formats import dialects, prototxt, prototxt_values
+from fastdp.formats.block import OLD_TRANSFORM, Block
+from fastdp.formats.prototxt import Field
 from fastdp.messages import printable, quoted
-from fastdp.netfile import layers
-from fastdp.netfile.schema import BLOCKS, OLD_TRANSFORM, SIGNED, Block, Choice, Of
-from fastdp.proto_schema import message_classes, repeated
-from fastdp.prototxt import Field
 
 MAX_SIZE = 16 << 20
 MAX_LAYERS = 50_000
 
-_LAYER_BLOCKS = {"layer": "Layer", "layers": "OldLayer"}
+_LAYER_BLOCKS = {"layer": "LayerParameter", "layers": "V1LayerParameter"}
 _SOLVER_FIELDS = ("net", "train_net", "base_lr", "lr_policy", "max_iter", "test_iter")
-_OLD_TYPES = {name.upper(): name for name in layers.BUILT_IN} | {"SOFTMAXLOSS": "SoftmaxWithLoss"}
 
 
-def read_file(path: str | os.PathLike[str]) -> Block:
-    return _net(prototxt.read(path, "net file", MAX_SIZE), printable(os.fspath(path)))
+def read_file(path: str | os.PathLike[str], types: Collection[str]) -> Block:
+    """The settings of a layer whose type is not among `types` are read without the schema."""
+    return _net(prototxt.read(path, "net file", MAX_SIZE), printable(os.fspath(path)), types)
 
 
-def read_text(text: str, source: str) -> Block:
-    return _net(prototxt.parse(text, source, numbered=False), printable(source))
+def read_text(text: str, source: str, types: Collection[str]) -> Block:
+    return _net(prototxt.parse(text, source, numbered=False), printable(source), types)
 
 
-def _net(fields: list[Field], source: str) -> Block:
+def _net(fields: list[Field], source: str, types: Collection[str]) -> Block:
     """Its `layer` has every layer in today's form, each with its `place` in the file."""
     for field in fields:
         if field.name in _SOLVER_FIELDS:
@@ -38,28 +36,32 @@ def _net(fields: list[Field], source: str) -> Block:
                 f"{field.place}: unknown field {quoted(field.name)}. This looks like a solver "
                 "file, not a net file."
             )
-    net = _read("Net", [field for field in fields if field.name not in _LAYER_BLOCKS])
+    net = _read("NetParameter", [field for field in fields if field.name not in _LAYER_BLOCKS])
     written = [(f, value) for f in fields if f.name in _LAYER_BLOCKS for value in f.values]
     if not written:
         raise InputError(f"{source} has no layer. Is it the right file?")
     if len(written) > MAX_LAYERS:
         raise InputError(f"{source} has more than the limit of {MAX_LAYERS:,} layers.")
-    return net.changed(layer=[*_inputs(net, source), *itertools.starmap(_layer, written)])
+    old_types = {name.upper(): name for name in types} | {"SOFTMAXLOSS": "SoftmaxWithLoss"}
+    layers = (_layer(field, value, types, old_types) for field, value in written)
+    return net.changed(layer=[*_inputs(net, source), *layers])
 
 
 def _inputs(net: Block, source: str) -> list[Block]:
     """The layer that the net's `input` fields stand for."""
     sizes = net.input_dim
-    shapes = [Block("Shape", dim=sizes[i : i + 4]) for i in range(0, len(sizes), 4)]
+    shapes = [Block("BlobShape", dim=sizes[i : i + 4]) for i in range(0, len(sizes), 4)]
     shapes += net.input_shape
     if len(shapes) != len(net.input) or len(sizes) % 4:
         raise InputError(f"{source}: give each input one input_shape, or four input_dim.")
-    section = Block("input_param", shape=shapes)
+    section = Block("InputParameter", shape=shapes)
     given = {"name": "input", "type": "Input", "top": net.input, "input_param": section}
-    return [Block("Layer", **given, place=source)] if shapes else []
+    return [Block("LayerParameter", **given, place=source)] if shapes else []
 
 
-def _layer(field: Field, fields: str | list[Field]) -> Block:
+def _layer(
+    field: Field, fields: str | list[Field], types: Collection[str], old_types: Mapping[str, str]
+) -> Block:
     if isinstance(fields, str):
         field.fail("takes a block in braces, not a value.")
     kind, is_old = _LAYER_BLOCKS[field.name], field.name == "layers"
@@ -69,10 +71,10 @@ def _layer(field: Field, fields: str | list[Field]) -> Block:
             "Caffe's upgrade_net_proto_text."
         )
     head = _read(kind, [each for each in fields if each.name in ("name", "type")])
-    layer_type = _OLD_TYPES.get(head.type.replace("_", "").upper()) if is_old else None
+    layer_type = old_types.get(head.type.replace("_", "").upper()) if is_old else None
     layer_type = layer_type or head.type
     # The settings of another type of layer follow no schema that we know.
-    is_known = layer_type in layers.BUILT_IN
+    is_known = layer_type in types
     foreign = [] if is_known else [each for each in fields if each.name.endswith("_param")]
     try:
         layer = _read(kind, [each for each in fields if each not in foreign])
@@ -87,32 +89,19 @@ def _upgraded(old: Block) -> Block:
     columns = {"name": "param", "share_mode": "blob_share_mode"}
     columns |= {"lr_mult": "blobs_lr", "decay_mult": "weight_decay"}
     given["param"] = [
-        Block("Param", **{k: v for k, v in zip(columns, row, strict=True) if v is not None})
+        Block("ParamSpec", **{k: v for k, v in zip(columns, row, strict=True) if v is not None})
         for row in itertools.zip_longest(*(given.pop(name, []) for name in columns.values()))
     ]
     for name in {"Data": ["data_param"], "ImageData": ["image_data_param"]}.get(old.type, []):
         section = dict(getattr(old, name).given)
         moved = {key: section.pop(key) for key in OLD_TRANSFORM if key in section}
-        given[name] = Block(name, **section)
+        given[name] = Block(getattr(old, name).kind, **section)
         given["transform_param"] = old.transform_param.changed(**moved)
-    return Block("Layer", **given)
+    return Block("LayerParameter", **given)
 
 
 def _read(kind: str, fields: list[Field]) -> Block:
-    return _block(prototxt.fill(_messages()[kind](), fields))
-
-
-def _block(message: Any) -> Block:
-    def plain(field: Any, value: Any) -> Any:
-        if field.enum_type:
-            return field.enum_type.values_by_number[value].name
-        return _block(value) if field.message_type else value
-
-    given = {
-        field.name: [plain(field, x) for x in value] if field.is_repeated else plain(field, value)
-        for field, value in message.ListFields()
-    }
-    return Block(message.DESCRIPTOR.name, **given)
+    return Block.of(prototxt.fill(dialects.text()[kind](), fields))
 
 
 def _without_schema(fields: list[Field]) -> dict[str, Any]:
@@ -138,27 +127,3 @@ def _without_schema(fields: list[Field]) -> dict[str, Any]:
             found.setdefault(field.name, []).extend(plain(field, part) for part in parts)
     lists = {field.name for field in fields if field.in_brackets}
     return {name: x if len(x) > 1 or name in lists else x[0] for name, x in found.items()}
-
-
-@functools.cache
-def _messages() -> dict[str, Any]:
-    enums: dict[str, dict[int, str]] = {}
-
-    def kind_of(block: str, name: str, default: Any) -> Any:
-        if isinstance(default, list):
-            return repeated(kind_of(block, name, default[0]))
-        if isinstance(default, Choice):
-            enums[f"{block}_{name}"] = dict(enumerate(default.names, default.first_number))
-            return f"{block}_{name}"
-        if isinstance(default, Of):
-            return default.block
-        return "uint32" if type(default) is int and name not in SIGNED else type(default)
-
-    messages = {
-        block: {
-            number: (name, kind_of(block, name, default))
-            for number, (name, default) in enumerate(fields.items(), 1)
-        }
-        for block, fields in BLOCKS.items()
-    }
-    return message_classes(messages, enums)
