@@ -35,9 +35,9 @@ class Block:
     def __getattr__(self, name: str) -> Any:
         # copy and pickle look for methods before they have set `kind`.
         message = dialects.text().get(self.__dict__.get("kind", ""))
-        field = message and message.DESCRIPTOR.fields_by_name.get(name)
-        if not field:
+        if not message or name not in message.DESCRIPTOR.fields_by_name:
             raise AttributeError(name)
+        field = message.DESCRIPTOR.fields_by_name[name]
         default = [] if field.is_repeated else _plain(field, getattr(message(), name))
         self.__dict__[name] = default  # layers read their settings in every pass
         return default
