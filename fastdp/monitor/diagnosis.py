@@ -17,7 +17,18 @@ Splits = dict[int, dict[str, float]]
 
 
 def diagnose(run: Run) -> dict[str, Any]:
-    """docs/diagnosis.md lists the keys."""
+    """What `fastdp diagnose --json` prints, up to the last interval that all ranks have reported.
+
+    version, run: 1, and the run's id.
+    status: "finished", "failed", or "unfinished" for a run that is still going or was killed.
+    bottleneck, share, shares: The bottleneck, its share of the step, and that of every cause.
+    max_speedup: The speed-up if the bottleneck took no time; for "compute", if all else took none.
+    stragglers: The ranks that the others wait for, slowest first, unless those keep changing.
+    summary, advice, evidence: The sentences that the command prints. Their wording may change.
+    steps, step_seconds: The number of steps that were used, and their mean time.
+    gpu_utilization: NVML's mean, from 0 to 1.
+    ranks: Each `rank`, with the `seconds` of each part of its mean step.
+    """
     splits, intervals = run.step_splits(), run.steady_intervals()
     judged = _with_hidden_data_waits(run, splits)
     causes = _causes(judged, _launch_bound(run, splits))

@@ -27,10 +27,20 @@ _SMALL_SHARED_MEMORY = 64 << 20
 
 
 def environment() -> dict[str, Any]:
-    """Describes this machine and this build. docs/diagnosis.md lists the keys.
+    """Describes this machine and this build.
 
     What is absent is None, and "problems" lists whatever does not fit together. It does not raise
     for want of a GPU, and does not start CUDA.
+
+    version: That of this format, 1.
+    host, os, python, torch: Names and versions.
+    cpu: `name`, `cores`, `torch_threads`, and the `vector_path` in use.
+    memory_bytes, shared_memory_bytes: The machine's memory, and the size of /dev/shm.
+    cuda: `driver`, `driver_cuda` (the newest that it runs), `torch_cuda`, `cudnn`, `nccl` and
+        `visible_devices`.
+    gpus: Each one's `index`, `name`, `memory_bytes` and `capability`.
+    nvidia_smi: That program's output.
+    build: `fastdp`, `cpu_kernels` (those that this CPU runs), `cuda` and `cuda_architectures`.
     """
     return describe() | {"nvidia_smi": _nvidia_smi()}
 

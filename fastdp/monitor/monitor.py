@@ -46,9 +46,12 @@ class Monitor:
         model: What `fuse` returned.
         run_dir: Where rank 0 appends every rank's records to stats.jsonl. None writes no file.
         interval: Steps per record. By default 1 for ten steps, 10 up to step 1000, then 100.
-        norms: Whether to record the norms of each parameter's weights, gradient and update.
+        norms: Whether to record the norms of each parameter's weights, gradient and update, in
+            each interval's last step, for which rank 0 copies the weights. With overlap="update"
+            the gradient's is missing.
         destinations: Where else records go: "tensorboard", or a function that takes each record.
             Rank 0's are called on a thread, and closed at the end if they have a `close`.
+            If one raises, there is a warning and training goes on.
         config: Settings to store with the run.
         first_step: The number of steps before this one, for a run that resumes.
     """
@@ -110,7 +113,7 @@ class Monitor:
         return model.module
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
-        """Yields `loader`'s batches. It times the wait for each, and counts their samples."""
+        """Yields `loader`'s batches. It times each wait, and counts each first array's rows."""
         prefetcher = loader if isinstance(loader, Prefetcher) else None
         source = loader if prefetcher is None else prefetcher.iterable
         # Opened by the first fetch, since starting a loader's workers is a wait for data too.

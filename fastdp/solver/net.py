@@ -24,12 +24,15 @@ class Net:
     """What a Solver trains.
 
     Attributes:
-        model: A plain torch module.
+        model: A plain torch module. It is trained on its device, to which batches are moved.
         loss: `loss(model, batch)` returns a scalar, or a dict of scalars with a "loss" key.
-        train: Re-iterable; yields this rank's batches.
+            The other entries are logged and tested too.
+        train: Yields this rank's batches, and starts again whenever it runs out, so the ranks' may
+            differ in length. `set_epoch` is called on it, its sampler and its dataset, where they
+            have one.
         tests: The test sets, each like `train`.
         lr_mult: Factors on the rate, by glob over parameter names. The last glob that matches
-            counts, and 0 freezes the parameter.
+            counts, one that matches nothing is an error, and 0 clears `requires_grad`.
         decay_mult: Factors on the weight decay, in the same form.
         prefetch: How many training batches a thread may load ahead. 0 loads each in its turn.
     """
@@ -63,7 +66,10 @@ class Net:
         multipliers(self)
 
     def copy_from(self, path: str | os.PathLike[str]) -> None:
-        """Loads the layers whose names match from a snapshot, safetensors or .caffemodel file."""
+        """Loads the layers whose names match from a snapshot, safetensors or .caffemodel file.
+
+        It warns of parameters that the file lacks. A wrong shape is an error, and changes nothing.
+        """
         weights.copy_from(self.model, Path(path))
 
 

@@ -1,8 +1,13 @@
 """Records real Caffe's numbers for the nets of cases.py into data/recorded.
 
-    python -m tests.netfile.record PYTHON
+    micromamba create -y -p caffe-env -c conda-forge caffe=1.0
+    micromamba install -y -p caffe-env -c conda-forge --no-deps libopencv=4.2.0=py36_2
+    python -m tests.netfile.record caffe-env/bin/python
 
-PYTHON is an interpreter that can import Caffe 1.0. docs/net-files.md says how to get one.
+One pycaffe script, trace.py, runs on Caffe and on fastdp. It notes the tops, the gradients, and the
+change of the weights in seven solver steps. Snapshots and weights are exchanged in both directions.
+Caffe's CPU build cannot run STOCHASTIC pooling or a second top of SoftmaxWithLoss, so test_graph.py
+holds those to their definitions.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""examples/lenet, for the first stretch of its run. docs/solver.md has the whole."""
+"""examples/lenet, for the first stretch of its run. docs/solver.md has its end."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,12 @@
-"""What a snapshot holds, where it goes, and whether it fits the model that is to take it."""
+"""What a snapshot holds, where it goes, and whether it fits the model that is to take it.
+
+Version 1 of the format is a safetensors file, with three entries in its metadata:
+
+    fastdp.version  "1". A newer one is refused.
+    fastdp.tree     The fields of `Snapshot` as JSON, with {"$tensor": name} for each tensor.
+    fastdp.sha256   Of that JSON, then of each tensor's name, dtype, shape and bytes, in order of
+                    name.
+"""
 
 import glob
 import os
@@ -29,8 +37,9 @@ class Snapshot:
     drops: int  # of lr_policy "multistep"
     type: str
     model: dict[str, Any]
-    history: History
-    # Each rank's random state and data position. Caffe's files have none.
+    history: History  # "step", "h", "v" and "master"
+    # Each rank's "random" state, "data" position and unshared "buffers", and from rank 1 on its
+    # "history" where averaging keeps that apart. Caffe's files have none.
     ranks: list[dict[str, Any]]
 
 
