@@ -12,7 +12,8 @@ BUILD_INPUTS := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f
 NATIVE_SOURCES := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-cuda-core test-oldest-torch test-slow build-native test-native test-python lint schema bench clean
+.PHONY: demo test test-cuda test-cuda-core test-oldest-torch test-slow build-native test-native \
+	test-python lint hooks schema wheel bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -58,9 +59,23 @@ lint: .venv/has-all
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) && echo "clang-format: ok"
 
+hooks: .venv/has-all
+	$(BIN)/pre-commit install
+
 schema: .venv/has-all
 	$(BIN)/python -m grpc_tools.protoc -I fastdp/formats \
 		--descriptor_set_out=fastdp/formats/caffe.binpb caffe.proto
+
+# The wheel is for one Python, and its manylinux tag follows from this machine's C and C++ libraries.
+# It is built from the source archive, so nothing stale gets in. A copy of libgomp in it would start
+# a second pool of threads beside torch's.
+wheel: export PATH := $(CURDIR)/build/wheel/tools/bin:$(PATH)
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel/tools
+	build/wheel/tools/bin/pip install auditwheel build patchelf
+	FASTDP_CUDA=1 build/wheel/tools/bin/python -m build --outdir build/wheel
+	build/wheel/tools/bin/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 bench: .venv/has-all
 	$(BIN)/cmake -S . -B build/bench -GNinja -DFASTDP_PYTHON=OFF
