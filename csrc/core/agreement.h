@@ -4,6 +4,7 @@
 // therefore still pair up once, and fail with a message instead of waiting for ever.
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <string>
@@ -23,7 +24,7 @@ enum class Operation {
   kLoadState,
   kSaveState,
   kNewPlan,
-  kAssigned,
+  kWrite,
 };
 
 // An order-dependent hash of 64-bit words.
@@ -36,14 +37,28 @@ struct Digest {
 // The hash of one of an optimizer's settings over all its groups, and that setting's name.
 using Setting = std::pair<std::string, uint64_t>;
 
+// What the ranks compare of one or more optimizer steps.
+class StepSummary {
+ public:
+  void add(const std::vector<Hyper>& groups, const std::vector<Setting>& settings,
+           uint64_t step_counts);
+
+ private:
+  friend class Agreement;
+  static constexpr size_t kSettings = 42;  // any more are folded into the last
+
+  Digest steps_;
+  std::array<Digest, kSettings> settings_{};  // Hyper's fields, then one for each name
+  std::vector<std::string> names_;
+};
+
 struct Header {
   Operation operation;
-  uint64_t subject = 0;            // which optimizer or bucket
-  Digest gradients{};              // which gradients take part, and what the script did to them
-  Digest steps{};                  // the step count of each parameter
+  uint64_t subject = 0;  // which optimizer or parameter
+  Digest gradients{};    // which gradients take part, and what the script did to them
+  // This rank abstains on those that are null.
   const float* pending = nullptr;  // on the device: every parameter's factor
-  const std::vector<Hyper>* groups = nullptr;
-  const std::vector<Setting>* settings = nullptr;  // of optimizers that have no kernel
+  const StepSummary* steps = nullptr;
 };
 
 // What Header::subject is for Operation::kBuffers.
@@ -70,9 +85,10 @@ class Agreement {
 
   // Opens an operation.
   void on(const Header& header);
-  // Also compares checksums of `weights`. If `unequal` is given, which blocks a GPU's host, the
-  // parameters that differ are put there and are no error.
-  void on(const Header& header, const std::vector<Extent>& weights, std::vector<int>* unequal);
+  // Also compares checksums of `weights`.
+  void on(const Header& header, const std::vector<Extent>& weights);
+  // The same, but a difference in Header::steps or in the weights is no error: see take_drift.
+  void on_allowing_drift(const Header& header, const std::vector<Extent>& weights);
   void on_buffers(const BufferLayout& layout);
 
   // These continue an operation.
@@ -83,13 +99,18 @@ class Agreement {
   void share(int sparse_parameter, const std::vector<uint64_t>& words,
              std::vector<std::vector<uint64_t>>* all);
 
+  // Not collective. What on_allowing_drift has found first, once; otherwise "".
+  std::string take_drift();
+
  private:
   // Writes the header to the report. Returns the hash that names its operation.
   uint64_t write(const Header& header);
   void write_checksums(const std::vector<Extent>& extents, uint64_t* sums);
-  std::vector<std::vector<uint64_t>> download(const Board& board, int64_t first_word);
+  std::vector<std::vector<uint64_t>> download(const Board& board, int64_t first_word,
+                                              int64_t words);
   Explain explain_header(const Header& header);
   Explain explain_header(const std::vector<std::string>& names);
+  bool has_drifted() const;
 
   std::shared_ptr<const Plan> plan_;
   Device& device_;
@@ -98,9 +119,11 @@ class Agreement {
   // By the names of settings or buffers. Kept, since a GPU refers to them by address.
   std::map<std::vector<std::string>, Explain> header_explainers_;
   Explain explain_gradients_, explain_sparse_;
+  Buffer drift_;                          // a Finding
+  std::vector<std::string> drift_names_;  // of the latest settings that were checked for it
+  bool drift_taken_ = false;
 };
 
-std::string weights_differ(const std::string& parameter, int rank, int other_rank);
 std::string sparse_gradient(const ParameterSpec& parameter);
 
 }  // namespace fastdp

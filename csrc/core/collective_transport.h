@@ -1,5 +1,5 @@
-// The transport over a collective library: reduce-scatter, update, all-gather; or allreduce,
-// update.
+// The transport over a collective library. A replicated bucket is all-reduced in an arena. A
+// sharded one is reduce-scattered, and its weights all-gathered, through a ring of staging slots.
 #pragma once
 
 #include <memory>
@@ -9,14 +9,20 @@
 
 namespace fastdp {
 
+struct Transfer {
+  Collective collective;
+  DType dtype;  // kByte unless it sums
+  Buffer data;
+};
+
 // In-place collectives on device memory. Each starts after the device's work so far, and the
 // device's work after wait() sees its result. Where `data` has parts, they are equal in size
 // and in rank order.
 class Communicator {
  public:
   virtual ~Communicator() = default;
-  // Collective: readies the library for the plan's buckets. Both arenas are all zeros.
-  virtual void warm_up(const Plan&, const Buffer& /*gradients*/, const Buffer& /*weights*/) {}
+  // Collective: readies the library for transfers of these shapes. Their memory is all zeros.
+  virtual void warm_up(const std::vector<Transfer>&) {}
   // Sums. The other ranks' parts are left undefined.
   virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
   virtual void all_reduce(const Buffer& data, DType dtype) = 0;
@@ -28,12 +34,25 @@ class Communicator {
   virtual void wait_for_oldest() { wait(); }
   virtual void abort(const std::string& reason) noexcept = 0;
 
-  // Here because every transport over this communicator adds to one sequence of operations.
+  // Every transport over this communicator adds to one sequence of collectives.
+
+  // Returns the transfer's number in that sequence, counting from 1.
+  uint64_t start(const Transfer& transfer);
+  void wait_for(uint64_t number);
   Forecast forecast;
+
+ private:
+  uint64_t started_ = 0, finished_ = 0;
 };
 
+// Device memory from elsewhere, such as torch's allocator: aligned to 16 bytes, and with no work
+// queued on it. It must not be reused until the device has finished.
+using Allocate = std::function<Buffer(int64_t bytes)>;
+
+// The arena, the shard and the staging slots come from `allocate`, if that is given.
 std::shared_ptr<Transport> make_collective_transport(std::shared_ptr<Device> device,
                                                      const Plan& plan, int rank,
-                                                     std::shared_ptr<Communicator> communicator);
+                                                     std::shared_ptr<Communicator> communicator,
+                                                     const Allocate& allocate = nullptr);
 
 }  // namespace fastdp

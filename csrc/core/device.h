@@ -42,27 +42,50 @@ struct Board {
   int64_t words_per_rank;
 };
 
-// The lowest word in which some rank differs from rank 0, and the lowest such rank.
+// The lowest word in which two ranks differ, and the lowest two that do. A rank whose word is 0
+// abstains: it differs from nobody.
 struct Difference {
   int64_t word;
-  int rank;
-  uint64_t first_value;  // rank 0's
-  uint64_t value;
+  int first_rank, rank;
+  uint64_t first_value, value;
 };
+
+// In memory from Device::allocate_mapped. It is written once.
+struct Finding {
+  uint32_t found;  // released after `difference`
+  Difference difference;
+};
+
+// `rank` is 0 if all agree on this word.
+FASTDP_INLINE Difference difference_in(const Board& board, int64_t word) {
+  Difference d{word, 0, 0, 0, 0};
+  for (int rank = 0; rank < board.ranks; ++rank) {
+    const uint64_t value = board.words[rank * board.words_per_rank + word];
+    if (value == 0 || value == d.first_value) continue;
+    if (d.first_value != 0) return {word, d.first_rank, rank, d.first_value, value};
+    d.first_rank = rank;
+    d.first_value = value;
+  }
+  return d;
+}
 
 // Turns a difference into an error message. It may be called long after, and on another thread.
 using Explain = std::shared_ptr<const std::function<std::string(const Difference&)>>;
 
 // Work runs in the order of the calls. On a CPU it is done when the call returns. On a GPU it is
 // queued on the device's own stream, host arguments are consumed before the call returns, and
-// only allocate, download, finish and intact may block.
+// only the allocations, download, finish and intact may block.
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual bool asynchronous() const = 0;
-  // Zeroed, and aligned to 256 bytes. Never called in a step.
+  // Zeroed, and aligned to 256 bytes. A GPU's are never called in a steady step.
   virtual Buffer allocate(int64_t bytes) = 0;
+  // The same, but a forked child gets no copy of the contents.
+  virtual Buffer allocate_staging(int64_t bytes) { return allocate(bytes); }
+  // Host memory that kernels reach at the same address.
+  virtual Buffer allocate_mapped(int64_t bytes) { return allocate(bytes); }
 
   // Our later work waits for what `stream` holds now.
   virtual void follow(Stream stream) = 0;
@@ -79,8 +102,11 @@ class Device {
   // Waits for our work. False if a failure kept some of it from running, or cut it short.
   virtual bool intact() { return true; }
 
-  virtual void zero(void* to, int64_t bytes) = 0;
-  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy(const std::vector<CopyTask>& tasks) = 0;
+  void copy(void* to, const void* from, int64_t bytes) {
+    copy({{static_cast<const char*>(from), static_cast<char*>(to), bytes}});
+  }
+  void zero(void* to, int64_t bytes) { copy(to, nullptr, bytes); }
   virtual void upload(void* to, const void* host, int64_t bytes) = 0;
   virtual void download(void* host, const void* from, int64_t bytes) = 0;
 
@@ -89,9 +115,11 @@ class Device {
   virtual void checksum(const std::vector<ChecksumTask>& tasks) = 0;
   virtual void update(const UpdateBatch& batch) = 0;
 
-  // Fails with a TrainingError unless all reports start with the same `words` words. A GPU says so
-  // at a later check, and until then its updates do nothing.
+  // Fails with a TrainingError if the reports differ in their first `words` words. A GPU says so at
+  // a later check, and until then its kernels do nothing.
   virtual void compare(const Board& board, int64_t words, const Explain& explain) = 0;
+  // The same, but a difference is only written to `finding`, unless that already has one.
+  virtual void find_difference(const Board& board, int64_t words, Finding* finding) = 0;
 
   // Here because the engine and its transport both charge it, and it outlasts a change of plan.
   Stopwatch stopwatch;

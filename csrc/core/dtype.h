@@ -27,20 +27,6 @@ constexpr DType stored_as(DType dtype, Compression compression) {
   return compression == Compression::kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
 }
 
-// Two replicas of a weight differ only by rounding if they are at most this share of its size
-// apart. A small weight counts as kRoundingFloor, since what was added to it may have been larger.
-constexpr float rounding_tolerance(DType dtype) {
-  return dtype == DType::kFloat32 ? 0x1p-18f : dtype == DType::kBFloat16 ? 0x1p-6f : 0x1p-9f;
-}
-inline constexpr float kRoundingFloor = 0x1p-4f;
-
-template <class Element>
-inline constexpr DType kDTypeOf = DType::kFloat32;
-template <>
-inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
-template <>
-inline constexpr DType kDTypeOf<Float16> = DType::kFloat16;
-
 // Calls visit(Element{}) for a floating-point dtype.
 template <class Visitor>
 auto visit_dtype(DType dtype, Visitor&& visit) {

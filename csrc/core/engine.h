@@ -1,4 +1,6 @@
-// The step's state machine. It knows neither the device nor the transport that it drives.
+// The state machine that averages gradients and updates sharded parameters. It knows neither the
+// device nor the transport that it drives. Replicated parameters need it only during backward: see
+// update.h for their update.
 //
 //   idle --begin_backward--> mark_ready, mark_ready, ... --finish_backward--> idle --step--> idle
 //
@@ -9,6 +11,7 @@
 
 #include <atomic>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -17,59 +20,86 @@
 
 namespace fastdp {
 
+// This rank's piece of a sharded parameter's mean gradient, in the weight's type and layout.
+struct GradientPiece {
+  Buffer memory;
+  int64_t in_parameter = 0;  // elements
+  int64_t count = 0;
+};
+
 // One thread at a time. `stream` is always the caller's current one. Memory that the caller passes
 // is free again when finish_backward, or the call that took it, returns: on a GPU, in the order of
 // the streams that were passed.
 class Engine {
  public:
-  // Weights that are not sharded are compared across ranks in this many parts, one in each step.
+  // Weights are compared across ranks in this many parts, one in each pass or step.
   static constexpr int64_t kChecksumPeriod = 16;
   // The order in which buckets fill up is learnt in the first few reductions.
   static constexpr int64_t kLearningReductions = 2;
 
   // A single rank has no transport and no sharded parameters. `pending` is device memory that the
   // caller keeps and edits: a factor per parameter by which its sharded gradient is still to be
-  // multiplied. A reduction folds the factors in; the caller then sets them back to 1.
+  // multiplied. A reduction folds the factors in; the caller then sets them back to 1. It may be
+  // null if nothing is sharded.
   Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
          std::shared_ptr<Transport> transport, int rank, const float* pending);
 
-  // Every parameter's address. A sharded one must lie at its place in the transport's weights.
+  // Every parameter's address, for checksums and norms. This rank abstains from the comparison of
+  // one that is null, as all are at first.
   void bind_weights(std::vector<char*> weights);
+  // Asked, inside mark_ready or finish_backward, for the memory that takes the mean of a replicated
+  // parameter which only other ranks have a gradient for. Null declines it.
+  void set_room(std::function<char*(int parameter)> room) { room_ = std::move(room); }
 
-  // From now on the caller reads replicated averages from the transport: none is written back.
-  void leave_averages_in_place() { writes_back_ = false; }
-
-  // `carried` are the sharded parameters whose last average this reduction adds to. `step` is for
-  // kUpdate; its gradients are ignored, and a parameter that no rank used is left alone.
+  // `carried` are the sharded parameters whose last mean this reduction adds to. `step` is for
+  // kUpdate; its gradients are ignored, and a parameter that no rank used is left alone. With any
+  // overlap, Step::is_unchecked keeps this rank out of the pass's drift check.
   void begin_backward(Overlap overlap, const std::vector<int>& carried, Step step);
-  // This rank's gradient is final. It is dense and in the weight's layout, and for a replicated
-  // parameter the average is written back to it.
+  // This rank's gradient is final. It is dense and in the weight's layout. A replicated parameter's
+  // is replaced by the mean. For a sharded one see Reduction::released.
   void mark_ready(int parameter, Gradient kind, char* gradient, Stream stream);
-  // Sends the remaining buckets, and with the last one rank 0's `buffers`, which replace the other
-  // ranks'. Returns the parameters that only other ranks had a gradient for.
-  std::vector<int> finish_backward(Stream stream, char* buffers = nullptr, int64_t bytes = 0);
+  // Sends the remaining buckets. Returns the parameters that only other ranks had a gradient for.
+  std::vector<int> finish_backward(Stream stream);
 
-  // Weights that differ between the ranks are an error, unless `unequal` is given. Then a GPU's
-  // host waits for the comparison, and if it lists any, nothing has been updated.
-  void step(const Step& step, Stream stream, std::vector<int>* unequal = nullptr);
+  // Records a local optimizer step, for the ranks to compare in the next backward pass.
+  // `step_counts` is any hash of them. It may be called at any time, and does not communicate.
+  void note_step(const std::vector<Hyper>& groups, const std::vector<Setting>& settings,
+                 uint64_t step_counts);
+  // The cause of the first drift between the ranks, once; otherwise "". It never waits, so on a GPU
+  // the answer may come some passes late.
+  std::string take_drift();
+
+  // Collective: compares the ranks, for which any difference is an error, updates this rank's
+  // pieces, and gathers the new weights. With no updates it only compares.
+  void step(const Step& step, Stream stream);
+  // The same in two halves, between which each owner runs an optimizer's own step on its weights.
+  // Of each update these read only `parameter`, `weight` and `gradient`.
+  void open_step(const Step& step, Stream stream);
+  void gather_weights(const Step& step, Stream stream);
 
   // After a step that leaves the weights gathering: those buckets, in the order of their arrival.
-  // All must be waited for before the next backward pass or step.
+  // All must be waited for before the next backward pass or step, and until then their weights must
+  // not be written, moved or freed.
   const std::vector<int>& gathering() const { return gathering_; }
   // For the first `buckets` of them. A GPU's streams wait, and its host does not.
   void wait_for_weights(size_t buckets, Stream stream);
 
-  // These read the last reduction's averages. For sharded parameters they are collective unless
-  // the transport is one-sided.
+  // These three read the last reduction's means, of sharded parameters only.
+
+  // Local, and without the pending factor. The address never changes. If the transport is
+  // one-sided, put a barrier(kWrite) before and after a write.
+  GradientPiece gradient_piece(int parameter) const;
+  // All of it, times its pending factor. Collective unless the transport is one-sided.
   void read_gradient(int parameter, char* to, Stream stream);
   // Fills a table of ranks x parameters, whose columns add up to each sharded parameter's sum of
   // squares, without its pending factor. With `weights` each row is twice as long, and goes on with
-  // the same for the weights, which must not change again before the next reduction.
+  // the same for the weights, which must not change again before the next reduction or barrier.
+  // Collective unless the transport is one-sided.
   void sum_squares(double* table, Stream stream, bool weights = false);
 
   // Collective: rank 0's bytes replace the others'.
   void broadcast_buffers(char* data, int64_t bytes, const BufferLayout& layout, Stream stream);
-  // Collective: returns when every rank has come here for the same operation.
+  // Collective: returns when every rank has come here for the same operation and subject.
   void barrier(Operation operation, Stream stream, uint64_t subject = 0);
 
   void fail(const std::string& reason);
@@ -84,6 +114,7 @@ class Engine {
   const Reduction* reduction() const { return reduction_ ? &*reduction_ : nullptr; }
   // The bucket that leaves at this position.
   const Bucket& bucket_at(int position) const { return plan_->buckets[order_[position]]; }
+  // How often read_gradient has run.
   int64_t gathers() const { return gathers_; }
   // Whether any parameter has ever got two gradients in one backward pass.
   bool had_second_gradient() const { return had_second_gradient_; }
@@ -92,45 +123,56 @@ class Engine {
   template <class Body>
   auto guarded(bool in_backward, Body body);
   void record_failure(std::exception_ptr error, const std::string& reason);
+  const Placement& sharded_placement(int parameter) const;
+  char* mean_of(const Placement& placement, const Piece& piece) const;
+  void sum_squares_of(int owner, double* row, bool weights);
+  std::vector<Extent> weights_to_compare(bool sharded, bool replicated, int64_t turn,
+                                         bool whole) const;
 
   // backward.cpp
   void open_reduction();
-  void send_next(char* buffers = nullptr, int64_t bytes = 0);
+  void follow_producers();
+  void send_next();
   void complete_next();
+  void release_gradients();
   const std::vector<int>* reported_with(int position) const;
   bool is_learning_at(int position) const;
   void share_report(int position);
-  std::vector<int> find_used(const std::vector<int>& parameters);
+  void read_reports(int position);
+  void unpack_into_rooms(const std::vector<int>& parameters);
+  void update_bucket(const Bucket& bucket);
   void learn_order();
 
   // step.cpp
   void require_whole_weights() const;
-  void validate(const Step& step) const;
-  void open_step(Header header, const Step& step, std::vector<int>* unequal);
-  std::vector<const Bucket*> sharded_buckets(const std::vector<Update>& updates) const;
-  std::vector<Extent> weights_to_compare(const Step& step) const;
+  void validate(const Step& step, bool has_kernel) const;
+  void compare_step(Header header, const Step& step);
+  void begin_step(const Step& step, Stream stream);
   void compare_edited_gradients(const Step& step);
-  void hand_over(const std::vector<Update>& updates, Stream stream);
-  void apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates);
-  void start_updates(const std::vector<Hyper>& groups, const std::vector<Update>& updates);
-  void apply_and_leave_gathering(const Step& step, Stream stream);
-
-  void sum_squares_of(int owner, double* row, bool weights);
+  UpdateTask own_task(const Update& update, const Scalars& scalars) const;
+  void apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates,
+             bool leaves_gathering, Stream stream);
+  void gather(const std::vector<Update>& updates, const Transport::Fill& fill,
+              bool leaves_gathering, Stream stream);
+  void copy_weights(const std::vector<Update>& updates, bool leaves_gathering, Stream stream);
+  Event* event_of(int bucket);
 
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Device> device_;
   std::shared_ptr<Transport> transport_;
-  Work work_;
+  int rank_;
+  const float* pending_;
   std::optional<Agreement> agreement_;
   std::vector<char*> weights_;
-  std::vector<int> bucketed_;   // every parameter that is in a bucket
-  std::vector<bool> gathered_;  // by bucket, since the last reduction
+  std::function<char*(int)> room_;
+  std::vector<int> bucketed_;  // every parameter that is in a bucket
   // The order in which buckets leave, the same on every rank, and its inverse. Which parameters
   // share a bucket never changes, so neither does the order of any sum.
   std::vector<int> order_, position_of_;
   std::optional<Reduction> reduction_;
+  StepSummary noted_;  // since the last reduction
   std::vector<int> gathering_;
-  std::vector<std::shared_ptr<Event>> events_;  // by bucket: the end of its latest gather
+  std::vector<std::shared_ptr<Event>> events_;  // by bucket: the end of its latest transfer
   std::vector<Stream> model_streams_;
   Stream step_stream_ = 0;
   int64_t reductions_ = 0, steps_ = 0, gathers_ = 0;
@@ -138,7 +180,6 @@ class Engine {
   std::atomic<bool> busy_{false}, updating_{false};
   std::exception_ptr failure_;
   int process_;
-  bool writes_back_ = true;
 };
 
 // Every entry point runs in here. The refusals at the top change nothing, so they don't stick.
@@ -169,11 +210,6 @@ auto Engine::guarded(bool in_backward, Body body) {
   try {
     device_->check();
     return body();
-  } catch (const ReplicasDiffer& differ) {
-    const TrainingError error(
-        weights_differ(plan_->parameters[differ.parameter].name, work_.rank, differ.rank));
-    record_failure(std::make_exception_ptr(error), error.what());
-    throw error;
   } catch (const DeadlineError& error) {
     record_failure(std::current_exception(), error.what());
     throw;

@@ -37,7 +37,7 @@ std::string rank_is_gone(int rank, int waiting_rank, const std::string& reason) 
               "number of batches.");
 }
 
-bool Patience::pause(const std::function<std::string()>& awaited) {
+bool Backoff::pause(const std::function<std::string()>& awaited) {
   const Seconds waited = std::chrono::steady_clock::now() - start_;
   if (waited < kSpin) return false;
   if (waited < kYield) {

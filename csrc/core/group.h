@@ -32,9 +32,9 @@ std::string gave_up(int rank, Seconds timeout, const std::string& awaited);
 std::string rank_is_gone(int rank, int waiting_rank, const std::string& reason);
 
 // Paces one polling loop: it spins briefly, then yields the core, then sleeps.
-class Patience {
+class Backoff {
  public:
-  explicit Patience(const Group& group) : group_(group) {}
+  explicit Backoff(const Group& group) : group_(group) {}
 
   // Call between polls. It logs after 30 s and throws at the timeout, naming `awaited()`.
   // Returns true every few milliseconds, when a costlier check is due.

@@ -28,8 +28,6 @@ FormulaId Hyper::formula() const {
     case Rule::kCaffeAdaGrad:
     case Rule::kCaffeRmsProp:
       return FormulaId::kRmsProp;
-    case Rule::kOwnStep:
-      return FormulaId::kAssign;
     case Rule::kCaffeAdaDelta:
       break;
   }

@@ -14,7 +14,6 @@ enum class Rule {
   kCaffeRmsProp,
   kCaffeAdaDelta,
   kCaffeAdam,
-  kOwnStep,  // the caller runs the optimizer's own step on each owner: see Stage
 };
 
 struct Hyper {

@@ -1,16 +1,18 @@
-// The transport for ranks that map each other's memory. Packing stores into the owner's inbox, and
-// the update sums the inbox and stores into every replica.
+// The transport for ranks that map each other's memory. Data moves in rounds, a chunk at a time,
+// through two staging slots on each rank, which take turns. A round is: write, meet, read.
 //
-//   a bucket in an owner's inbox   | from rank 0 | from rank 1 | ... |    one shard's size each
+//   scatter   each rank packs into the owners' slots   | from rank 0 | from rank 1 | ... |
+//             and each owner sums its slot, taking its own term straight from its gradient
+//   gather    each owner writes its part into its own slot, and the others copy it from there
 //
-// Ranks synchronise through four counters in shared memory, which only increase. All ranks make the
-// same calls, so they count alike.
+// An allreduce is one of each. Ranks meet through counters in shared memory, which only increase.
+// All ranks make the same calls, so they count alike.
 //
-//   begin    I have begun this operation, my report is written, and I have finished reading the
-//            last reduction's gradients. Nobody writes an inbox until all have begun.
-//   arrived  My writes to the inboxes are done. Nobody reads an inbox until all have arrived.
-//   open     I am done with the weights. Nobody stores into a replica until all have opened.
-//   done     My stores are visible. Nobody uses the weights until all are done.
+//   reported   My report is written, and I have read the last one.
+//   staged     My writes for this round are done, and so are my reads of the last round.
+//   published  My shard is complete. Only a rank that reads the others' shards waits for this.
+//
+// So whoever has met the others in round n may read its slots, and write those of round n + 1.
 #pragma once
 
 #include <memory>
@@ -20,69 +22,58 @@
 
 namespace fastdp {
 
-enum class Counter { kBegin, kArrived, kOpen, kDone };
-inline constexpr int kCounters = 4;
+enum class Counter { kReported, kStaged, kPublished };
+inline constexpr int kCounters = 3;
 
 // What a rank that is behind on `counter` has yet to do, for messages.
 const char* awaited_action(Counter counter);
 
-// Every rank's memory as mapped here, by rank. `states` needs only our own entry.
-struct PeerArenas {
-  // `share(bytes)` is collective: it allocates zeroed memory and returns every rank's.
-  static PeerArenas make(const Plan& plan,
-                         const std::function<std::vector<Buffer>(int64_t)>& share);
+// Collective: allocates zeroed memory and returns every rank's, as mapped here.
+using ShareMemory = std::function<std::vector<Buffer>(int64_t bytes)>;
 
-  std::vector<Buffer> weights, inboxes, states, reports;
+struct PeerMemory {
+  // `chunk_bytes` is the size of chunk that suits the device, and must be the same on every rank.
+  static PeerMemory make(const Plan& plan, int64_t chunk_bytes, const ShareMemory& share);
+
+  int64_t part_bytes;
+  std::vector<Buffer> staging;  // by rank: two slots, then two reports
 };
 
-// The protocol. A subclass supplies the counters and the kernel that stores into the replicas.
+// The protocol. A subclass supplies the counters.
 class PeerTransport : public Transport {
  public:
-  const Buffer& weights() const override { return arenas_.weights[rank_]; }
-  const Buffer& state() const override { return arenas_.states[rank_]; }
-  uint64_t* report() override { return report_of(rank_, begun_ + 1); }
+  int64_t bytes() const override;
+  const Buffer& shard() const override { return shard_; }
+  uint64_t* report() override { return report_of(rank_, reports_ + 1); }
   void open(uint64_t, int64_t words, Receiver receive) override { exchange(words, receive); }
   void exchange(int64_t words, Receiver receive) override;
   void broadcast(char* data, int64_t bytes) override;
-  Outbox outbox(const Bucket& bucket, int owner) override;
-  void scatter(const Bucket& bucket) override;
-  void complete(const Bucket& bucket) override;
-  void gather_gradients(const Bucket&) override {}
-  Sources gradient(const Bucket& bucket, int owner) override;
-  void update(const std::vector<UpdateBatch>& batches,
-              const std::vector<const Bucket*>& buckets) override;
+  void reduce(const Bucket& bucket, const std::vector<Operand>& operands) override;
+  void gather(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
+              bool is_left_running) override;
 
  protected:
-  PeerTransport(std::shared_ptr<Device> device, const Plan& plan, int rank, PeerArenas arenas);
+  PeerTransport(std::shared_ptr<Device> device, const Plan& plan, int rank, PeerMemory memory,
+                Buffer shard);
 
-  // Sets our counter, releasing the device's work so far.
-  virtual void signal(Counter counter, uint64_t value) = 0;
-  // The device's later work waits until every rank's counter has reached `value`, and acquires.
-  virtual void await(Counter counter, uint64_t value) = 0;
-  // Signals and awaits kOpen, runs the batches into all replicas, then signals and awaits kDone.
-  // There may be no batch: this rank may own none of the elements.
-  virtual void update_replicas(const std::vector<const UpdateBatch*>& batches,
-                               const Replicas& replicas, uint64_t value) = 0;
-
-  const PeerArenas& arenas() const { return arenas_; }
-  // Names the current reduction: it is the same on every rank from its last complete() to the next.
-  uint64_t round() const { return arrived_; }
+  // Sets our counter, releasing the device's work so far. The device's later work then waits until
+  // every rank's counter has reached `value`, and acquires.
+  virtual void meet(Counter counter, uint64_t value) = 0;
 
  private:
-  uint64_t* report_of(int rank, uint64_t operation) const;
-  char* slot(const Bucket& bucket, int owner, int sender) const;
-  Sources inbox(const Bucket& bucket, int owner) const;
-  void begin();
+  uint64_t* report_of(int rank, uint64_t number) const;
+  char* slot_of(int rank, uint64_t round) const;
+  void scatter(const Bucket& bucket, const Chunk& chunk);
+  Sources mean_of(const Bucket& bucket, const Segment& segment) const;
+  void share_means(const Bucket& bucket, const Chunk& chunk);
 
   std::shared_ptr<Device> device_;
   int rank_;
   int ranks_;
   int64_t report_bytes_;
-  PeerArenas arenas_;
-  Buffer board_;
-  Buffer replica_offsets_;  // from our weights to each other rank's, in rank order
-  uint64_t begun_ = 0, arrived_ = 0, updated_ = 0;
-  uint64_t all_arrived_ = 0;  // the highest kArrived awaited
+  PeerMemory memory_;
+  Buffer shard_, board_;
+  uint64_t reports_ = 0, rounds_ = 0;  // so far
 };
 
 }  // namespace fastdp

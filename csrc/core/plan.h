@@ -22,10 +22,12 @@ namespace fastdp {
 
 inline constexpr int64_t kAlignment = 256;
 
+constexpr int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
 enum class Role {
   kLocal,       // this rank's own: neither averaged nor compared
   kWatched,     // frozen: only compared across ranks
-  kReplicated,  // every rank gets the averaged gradient and updates all of it
+  kReplicated,  // every rank gets the mean gradient
   kSharded,     // each element is summed and updated by its owner alone
 };
 
@@ -34,7 +36,6 @@ struct ParameterSpec {
   int64_t count;
   DType dtype;
   Role role;
-  int states;            // values per element that its rule keeps; matters only if sharded
   bool compared = true;  // false if the model itself writes to it, differently on each rank
   // For a sharded parameter that must have one owner: which optimizer steps it, and at what cost.
   int optimizer = -1;
@@ -61,41 +62,37 @@ struct Bucket {
   std::vector<int> parameters;
   int64_t count = 0;  // with padding
   int64_t shard_count = 0;
-  // Byte offsets into the three arenas. Only sharded buckets have weights and state there.
+  // Bytes into Transport::shard() if it is sharded, and otherwise into Transport::averages().
   int64_t gradient_offset = 0;
-  int64_t weight_offset = 0;
-  int64_t state_offset = 0;
-  // The state of a shard is `planes` arrays of `plane_bytes`: the master if any, then the rule's.
-  int planes = 0;
-  int64_t plane_bytes = 0;
   Compression compression = Compression::kNone;
 
   // Of the weights.
   int64_t bytes() const { return count * size_of(dtype); }
 
-  // Of the gradients, in the transport.
+  // Of the gradients while they travel, and in Transport::averages().
   DType gradient_dtype() const { return stored_as(dtype, compression); }
   int64_t gradient_bytes() const { return count * size_of(gradient_dtype()); }
-  int64_t gradient_shard_bytes() const { return shard_count * size_of(gradient_dtype()); }
 };
 
 // Equal arguments give equal plans, so ranks that compared their models need not compare this.
 struct Plan {
-  Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes, bool master_weights,
+  Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes,
        Compression compression = Compression::kNone);
 
-  bool has_master(DType dtype) const { return master_weights && dtype != DType::kFloat32; }
-  DType state_dtype(DType dtype) const { return master_weights ? DType::kFloat32 : dtype; }
   int size() const { return static_cast<int>(parameters.size()); }
+  bool has_shards() const { return shard_bytes > 0; }
+  // Empty if `owner` has none of that parameter. No rank has two pieces of one.
+  Piece piece_of(int parameter, int owner) const;
 
   std::vector<ParameterSpec> parameters;
   int ranks;
-  bool master_weights;
   std::vector<Placement> placements;
   std::vector<Bucket> buckets;  // in the order in which backward is likely to fill them
-  int64_t gradient_bytes = 0;
-  int64_t weight_bytes = 0;
-  int64_t state_bytes = 0;  // per rank
+  int64_t arena_bytes = 0;      // of all replicated buckets, as they travel
+  int64_t shard_bytes = 0;      // of one rank's shards, in the weights' types
+  // If positive, it replaces the size of chunk that a transport would choose. Results do not depend
+  // on it, except through the order in which a collective library adds.
+  int64_t chunk_bytes = 0;
 };
 
 }  // namespace fastdp

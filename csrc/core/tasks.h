@@ -20,6 +20,13 @@ struct Sources {
   float scale = 1;
   const float* pending = nullptr;  // clipping and loss scaling, known only on the device; null is 1
   Compression compression = Compression::kNone;  // only in a task for fp32
+  // If there is one, this array stands in for that with the index `own_index`.
+  int own_index = 0;
+  const char* own = nullptr;
+
+  FASTDP_INLINE const char* array(int index) const {
+    return own && index == own_index ? own : first + index * stride;
+  }
 };
 
 // Calls visit(Stored{}) with the type in which an array of T lies in memory. The kernels branch on
@@ -41,11 +48,20 @@ struct SumTask {
   const float* keep;
   int64_t count;
   Compression compression = Compression::kNone;  // of `to`
+  bool bypasses_cache = false;  // a hint: `to` is not in the cache, and will not be read soon
 };
 
-// *out = the sum of value(from)^2, in double: so it is finite exactly when every value is.
+// The arrays do not overlap, and may have any alignment. A null `from` reads as zeros.
+struct CopyTask {
+  const char* from;
+  char* to;
+  int64_t bytes;
+  bool bypasses_cache = false;
+};
+
+// *out = the sum of the squares, in double: so it is finite exactly when every element is.
 struct SquaresTask {
-  Sources from;
+  const char* data;
   int64_t count;
   double* out;  // zero beforehand
 };
@@ -58,21 +74,29 @@ struct ChecksumTask {
   uint64_t* out;  // zero beforehand
 };
 
-FASTDP_INLINE uint64_t checksum_term(uint32_t word, int64_t index) {
-  return uint64_t{word} * (2 * static_cast<uint32_t>(index) + 1);
+// MurmurHash3's finalizer, of the word keyed by its place. It is one-to-one, so a change in one
+// word always shows, and far from linear, so other changes cancel once in about 2^32 times. A sum
+// of such terms may be taken in any order.
+FASTDP_INLINE uint32_t checksum_term(uint32_t word, uint32_t index) {
+  uint32_t x = word ^ (index + 1) * 0x9e3779b9u;
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
 }
 
 // With a master, the update starts from it wherever it rounds to the weight, and from the weight
 // elsewhere. That takes in weights that the script loaded or edited, and a master that is still 0.
 struct UpdateTask {
-  Sources gradient;
+  const char* gradient;
   char* weight;
   float* master;
   char* state[kMaxStates];
   int64_t count;
   Scalars scalars;
-  int parameter;
-  const float* rate = nullptr;  // a factor on scalars.rate, known only on the device; null is 1
+  // Factors on the gradient and on scalars.rate that are known only on the device. Null is 1.
+  const float* pending = nullptr;
+  const float* rate = nullptr;
+  char* copy = nullptr;  // if given, it also gets the new weight
 };
 
 FASTDP_INLINE Scalars scalars_of(const UpdateTask& task) {
@@ -81,19 +105,26 @@ FASTDP_INLINE Scalars scalars_of(const UpdateTask& task) {
   return scalars;
 }
 
+// The task for `count` of its elements, from `start`.
+inline UpdateTask slice_of(UpdateTask task, DType dtype, int64_t start, int64_t count) {
+  const int64_t offset = start * size_of(dtype);
+  task.count = count;
+  task.gradient += offset;
+  task.weight += offset;
+  if (task.copy) task.copy += offset;
+  if (task.master) task.master += start;
+  for (char*& state : task.state) {
+    if (state) state += task.master ? start * size_of(DType::kFloat32) : offset;
+  }
+  return task;
+}
+
 // Tasks that one kernel serves.
 struct UpdateBatch {
   rules::FormulaId formula;
   DType dtype;
-  bool master;   // never with kFloat32
-  bool sharded;  // every rank must receive the result
+  bool master;  // never with kFloat32
   std::vector<UpdateTask> tasks;
-};
-
-// Where an update also stores: at each of these byte distances from the task's weight.
-struct Replicas {
-  const int64_t* offsets = nullptr;
-  int count = 0;
 };
 
 }  // namespace fastdp

@@ -1,4 +1,4 @@
-// How gradients reach their owners and weights reach every replica.
+// How gradients are averaged, and how sharded weights reach every rank.
 #pragma once
 
 #include <cstdint>
@@ -7,28 +7,23 @@
 #include <string>
 #include <vector>
 
-#include "core/device.h"
+#include "core/chunks.h"
 #include "core/group.h"
-#include "core/plan.h"
 
 namespace fastdp {
 
-// Where this rank packs its part of one owner's shard.
-struct Outbox {
-  char* data;
-  float scale;
-  // Whether it still holds a share of the last reduction's sum. Adding to every such outbox, and
-  // overwriting the rest, accumulates.
-  bool holds_previous;
-};
-
 // What a transport offers if one rank can read the others' shards while they do something else.
+// The shards change only inside operations that need every rank.
 class OneSided {
  public:
   virtual ~OneSided() = default;
-  virtual const Buffer& state_of(int rank) const = 0;
-  // Offers this reduction's sums of squares of our shards, one per parameter. With `weights`, as
-  // many more follow for the weights.
+  // Says that our shard is complete. Every rank calls it at the same points.
+  virtual void publish_shard() = 0;
+  // Waits until every rank has published as often as we have.
+  virtual void await_shards() = 0;
+  virtual const Buffer& shard_of(int rank) const = 0;
+  // Offers the published shard's sums of squares, one per parameter. With `weights`, as many more
+  // follow for the weights.
   virtual void publish_squares(const double* sums, bool weights) = 0;
   // False if `owner` has not published by the deadline.
   virtual bool fetch_squares(int owner, double* sums, bool weights,
@@ -42,66 +37,55 @@ inline constexpr int64_t kHeaderWords = 48;
 using Receiver = std::function<void(const Board& board, int64_t words)>;
 
 // Calls marked collective must come in the same order on every rank. All take effect in the order
-// of the device's work. One reduction is: open; then pack, scatter and complete for each bucket.
+// of the device's work, and their results are there after wait().
 //
-// open, exchange, broadcast and scatter may only queue their transfer. Whatever is queued leaves in
-// one launch, so a check costs no launch of its own if it is queued beside a bucket.
+// open, exchange and broadcast may only queue their transfer. It then leaves in one launch with the
+// next bucket, so a check costs no launch of its own.
 class Transport {
  public:
+  // Writes this rank's segments of a chunk, each at its Segment::in_part in `part`.
+  using Fill = std::function<void(const std::vector<Segment>& segments, char* part)>;
+
   virtual ~Transport() = default;
 
-  // This rank's replica of the sharded weights, and its shard of their state.
-  virtual const Buffer& weights() const = 0;
-  virtual const Buffer& state() const = 0;
-  // The arena in which replicated buckets hold their whole average after a reduction, if they do.
+  // The device memory that this rank holds.
+  virtual int64_t bytes() const = 0;
+  // This rank's shard of the sharded buckets' means. A forked child must not read it.
+  virtual const Buffer& shard() const = 0;
+  // The arena in which replicated buckets are averaged and keep their means, if there is one. If
+  // not, exchange does not queue, and calls its receiver before it returns.
   virtual const Buffer* averages() const { return nullptr; }
   virtual OneSided* one_sided() { return nullptr; }
 
-  // Room for report_capacity(plan) words, which the next exchange sends.
+  // Where to write the words that the next open or exchange sends. Those of one launch may add up
+  // to report_capacity(plan).
   virtual uint64_t* report() = 0;
   // Collective: the first exchange of the operation with this hash. It pairs up with any other
   // operation's, in which case `receive` gets only the headers, and must throw.
   virtual void open(uint64_t operation, int64_t words, Receiver receive) = 0;
-  // Collective. At most one may be under way.
+  // Collective. Besides the opening, those of at most one launch may be under way.
   virtual void exchange(int64_t words, Receiver receive) = 0;
   // Collective: rank 0's bytes replace the others'.
   virtual void broadcast(char* data, int64_t bytes) = 0;
 
-  // Starts what is queued.
-  virtual void launch() {}
-  // Also waits for all that has started, except for the latest `spared` launches.
+  // Collective: averages all of a bucket's parameters. A replicated mean goes to Operand::to, which
+  // may be Operand::from. A sharded one goes to shard(), and `from` is not read after this call.
+  virtual void reduce(const Bucket& bucket, const std::vector<Operand>& operands) = 0;
+  // Collective: what the other ranks fill in for their pieces of these sharded parameters goes to
+  // Operand::to. `fill` is not called after this call. A gather that `is_left_running` must reach
+  // the other ranks with no further call on this one.
+  virtual void gather(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
+                      bool is_left_running) = 0;
+  // Starts what is queued, and waits for all but the latest `spared` reductions and gathers.
   virtual void wait([[maybe_unused]] size_t spared = 0) {}
-
-  virtual Outbox outbox(const Bucket& bucket, int owner) = 0;
-  // Collective: the bucket is packed and may leave.
-  virtual void scatter(const Bucket& bucket) = 0;
-  // Collective: makes gradient() good for our shard, or for all of a replicated bucket.
-  virtual void complete(const Bucket& bucket) = 0;
-  // Collective unless one-sided: makes gradient() good for all of a sharded bucket.
-  virtual void gather_gradients(const Bucket& bucket) = 0;
-  // The average over ranks, from the start of `owner`'s shard. Good until the next reduction.
-  virtual Sources gradient(const Bucket& bucket, int owner) = 0;
-
-  // Collective: runs the batches, and starts one launch that brings the sharded `buckets` to every
-  // replica.
-  virtual void update(const std::vector<UpdateBatch>& batches,
-                      const std::vector<const Bucket*>& buckets) = 0;
-  // True if update throws ReplicasDiffer rather than overwrite a replica that is unlike ours.
-  virtual bool compares_replicas() const { return false; }
 
   // This rank cannot go on. Releases the others from their waits, with the reason if possible.
   virtual void abandon(const std::string& reason) noexcept = 0;
 };
 
-struct ReplicasDiffer : TrainingError {
-  ReplicasDiffer(int parameter, int rank)
-      : TrainingError("replicas differ"), parameter(parameter), rank(rank) {}
-  int parameter;
-  int rank;
-};
-
-// At least a header and two words per parameter. The floor keeps small models' broadcasts to few
-// exchanges.
-inline int64_t report_capacity(const Plan& plan) { return 2 * plan.size() + int64_t{32768}; }
+// A header, two words per parameter, and what a backward pass shares besides.
+inline int64_t report_capacity(const Plan& plan) {
+  return kHeaderWords + 2 * plan.size() + plan.buckets.size() + 2;
+}
 
 }  // namespace fastdp

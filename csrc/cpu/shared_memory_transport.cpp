@@ -55,11 +55,11 @@ void SharedMemoryTransport::await(Counter counter, uint64_t value) {
     }
     return text(ranks, " ", awaited_action(counter));
   };
-  Patience patience(group_);
+  Backoff backoff(group_);
   while (first < group_.size) {
     if (!is_behind(first)) {
       ++first;
-    } else if (patience.pause(awaited)) {
+    } else if (backoff.pause(awaited)) {
       for (int rank = first; rank < group_.size; ++rank) {
         // In this order: a rank may raise its counter and then exit, which is no fault.
         const std::string trouble = rank == group_.rank ? "" : trouble_with(rank);

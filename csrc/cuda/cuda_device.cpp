@@ -106,11 +106,11 @@ void CudaDevice::finish() {
   const std::function<std::string()> awaited = [&] {
     return text("GPU ", gpu(), group_.size > 1 ? ", which may be waiting for another rank" : "");
   };
-  Patience patience(group_);
+  Backoff backoff(group_);
   cudaError_t state;
   while ((state = cudaStreamQuery(queue_.stream)) == cudaErrorNotReady) {
     check();
-    patience.pause(awaited);
+    backoff.pause(awaited);
   }
   require(state, "cudaStreamQuery");
   check();

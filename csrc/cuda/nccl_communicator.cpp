@@ -183,7 +183,7 @@ class NcclCommunicator final : public Communicator {
 
   void wait_until(const char* call, const std::function<bool()>& done) {
     const std::function<std::string()> awaited = [&] { return text("the other ranks in ", call); };
-    for (Patience patience(group_); !done(); patience.pause(awaited)) device_->check();
+    for (Backoff backoff(group_); !done(); backoff.pause(awaited)) device_->check();
   }
 
   std::shared_ptr<CudaDevice> device_;

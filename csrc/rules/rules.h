@@ -7,8 +7,6 @@
 
 #include <math.h>
 
-#include <type_traits>
-
 #include "rules/scalars.h"
 
 namespace fastdp::rules {
@@ -82,33 +80,15 @@ struct AdaDelta {
   }
 };
 
-// The sources hold the new weight itself, which an optimizer's own step has made.
-struct Assign {
-  static constexpr int kStates = 0;
-};
-
 // Decays, applies the rule and returns the new weight. `g` is the averaged, scaled gradient.
 template <class Formula, class T>
 FASTDP_INLINE T updated(const Scalars& s, T w, T g, T* h) {
-  if constexpr (std::is_same_v<Formula, Assign>) {
-    return g;
-  } else {
-    g = s.sign * g;
-    if (s.decay != 0.0f) g = g + s.decay * (s.l1 ? sign_of(w) : w);
-    return s.shrink * w - Formula::change(s, g, h);
-  }
+  g = s.sign * g;
+  if (s.decay != 0.0f) g = g + s.decay * (s.l1 ? sign_of(w) : w);
+  return s.shrink * w - Formula::change(s, g, h);
 }
 
-enum class FormulaId {
-  kSgd,
-  kSgdMomentum,
-  kAdam,
-  kAmsgrad,
-  kCaffeSgd,
-  kRmsProp,
-  kAssign,
-  kAdaDelta
-};
+enum class FormulaId { kSgd, kSgdMomentum, kAdam, kAmsgrad, kCaffeSgd, kRmsProp, kAdaDelta };
 inline constexpr int kFormulas = static_cast<int>(FormulaId::kAdaDelta) + 1;
 
 // Calls visit(Formula{}) for the formula that `id` names. Host only.
@@ -127,8 +107,6 @@ auto visit_formula(FormulaId id, Visitor&& visit) {
       return visit(CaffeSgd{});
     case FormulaId::kRmsProp:
       return visit(RmsProp{});
-    case FormulaId::kAssign:
-      return visit(Assign{});
     case FormulaId::kAdaDelta:
       break;
   }
