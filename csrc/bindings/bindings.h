@@ -25,7 +25,9 @@ void bind_plan(py::module_& module);
 void bind_transports(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_parameter_table(py::module_& module);
+void bind_sharded_table(py::module_& module);
 void bind_update_list(py::module_& module);
+void bind_sharded_update_list(py::module_& module);
 void bind_changes(py::module_& module);
 
 }  // namespace fastdp::bindings

@@ -1,6 +1,4 @@
 // Lends the engine's memory to torch through DLPack, which needs no libtorch.
-#include <sys/mman.h>
-
 #include "bindings/bindings.h"
 
 namespace fastdp::bindings {
@@ -52,23 +50,12 @@ Buffer checked_slice(const Buffer& buffer, int64_t offset, int64_t bytes) {
   return buffer.slice(offset, bytes);
 }
 
-// Frees a whole host buffer's pages, but leaves its addresses valid: they now read as zeros.
-void discard(const Buffer& buffer) {
-  if (buffer.gpu >= 0) throw InputError("only host memory can be discarded");
-  constexpr int kFlags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  if (buffer.bytes > 0 &&
-      mmap(buffer.at(0), buffer.bytes, PROT_READ | PROT_WRITE, kFlags, -1, 0) == MAP_FAILED) {
-    throw TrainingError(text("cannot release ", buffer.bytes, " bytes of an old plan"));
-  }
-}
-
 }  // namespace
 
 void bind_buffer(py::module_& module) {
   py::class_<Buffer>(module, "Buffer")
       .def_readonly("bytes", &Buffer::bytes)
       .def("slice", checked_slice, "offset"_a, "bytes"_a)
-      .def("discard", discard)
       .def("to_dlpack", to_dlpack);
 }
 

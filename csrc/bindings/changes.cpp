@@ -2,7 +2,6 @@
 #include <unordered_set>
 
 #include "bindings/tensor.h"
-#include "cpu/kernels.h"
 
 namespace fastdp::bindings {
 namespace {
@@ -42,21 +41,6 @@ bool has_same_items(const py::list& containers, const py::list& items) {
   return for_each_item(containers, is_next) && next == count;
 }
 
-py::bytes addresses_and_strides(const py::list& tensors) {
-  std::vector<Address> words;
-  for (const py::handle tensor : tensors) {
-    words.push_back(data_ptr(tensor));
-    for (const py::handle stride : py::tuple(strides_of(tensor))) {
-      words.push_back(address_in(stride));
-    }
-  }
-  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(Address)};
-}
-
-uint64_t host_checksum(Address data, int64_t bytes) {
-  return cpu::chosen_kernels().checksum({pointer<char>(data), bytes, nullptr}, 0);
-}
-
 bool graph_has_node(std::vector<py::object> nodes, const py::type& kind) {
   std::unordered_set<PyObject*> seen;  // `nodes` keeps them alive, so that no address is reused
   for (size_t i = 0; i < nodes.size(); ++i) {
@@ -74,8 +58,6 @@ bool graph_has_node(std::vector<py::object> nodes, const py::type& kind) {
 void bind_changes(py::module_& module) {
   module.def("items_in", items_in);
   module.def("has_same_items", has_same_items);
-  module.def("addresses_and_strides", addresses_and_strides);
-  module.def("host_checksum", host_checksum, WithoutGil());
   module.def("graph_has_node", graph_has_node);
 }
 

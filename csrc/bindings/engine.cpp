@@ -14,13 +14,7 @@ void bind_step(py::module_& module) {
       .value("CAFFE_ADAGRAD", Rule::kCaffeAdaGrad)
       .value("CAFFE_RMSPROP", Rule::kCaffeRmsProp)
       .value("CAFFE_ADADELTA", Rule::kCaffeAdaDelta)
-      .value("CAFFE_ADAM", Rule::kCaffeAdam)
-      .value("OWN_STEP", Rule::kOwnStep);
-
-  py::enum_<Stage>(module, "Stage")
-      .value("WHOLE", Stage::kWhole)
-      .value("GRADIENTS_TO_OWNERS", Stage::kGradientsToOwners)
-      .value("WEIGHTS_TO_REPLICAS", Stage::kWeightsToReplicas);
+      .value("CAFFE_ADAM", Rule::kCaffeAdam);
 
   py::class_<Hyper>(module, "Hyper")
       .def(py::init<Rule, double, double, double, double, double, double, bool, bool, bool, bool,
@@ -32,17 +26,15 @@ void bind_step(py::module_& module) {
       .def("__eq__", &Hyper::operator==, py::is_operator());
 
   py::class_<Step>(module, "Step")
-      .def(py::init([](uint64_t optimizer, std::vector<Hyper> groups, std::vector<Setting> settings,
-                       bool compares_all_weights) {
-             return Step{
-                 optimizer, std::move(groups), {}, std::move(settings), compares_all_weights};
+      .def(py::init([](uint64_t optimizer, std::vector<Hyper> groups,
+                       std::vector<Setting> settings) {
+             return Step{optimizer, std::move(groups), {}, std::move(settings)};
            }),
-           "optimizer"_a = 0, "groups"_a = py::list(), "settings"_a = py::list(),
-           "compares_all_weights"_a = false)
-      .def_readwrite("leaves_gathering", &Step::leaves_gathering)
-      .def_readwrite("is_local", &Step::is_local)
+           "optimizer"_a = 0, "groups"_a = py::list(), "settings"_a = py::list())
       .def_readwrite("settings", &Step::settings)
-      .def_readwrite("stage", &Step::stage);
+      .def_readwrite("leaves_gathering", &Step::leaves_gathering)
+      .def_readwrite("is_unchecked", &Step::is_unchecked)
+      .def_readwrite("compares_all_weights", &Step::compares_all_weights);
 
   py::class_<BufferLayout>(module, "BufferLayout")
       .def(py::init<std::vector<std::string>, uint64_t, int>(), "names"_a, "digest"_a,
@@ -60,10 +52,9 @@ void bind_engine(py::module_& module) {
       .value("UPDATE", Overlap::kUpdate);
 
   py::enum_<Operation>(module, "Operation")
-      .value("LOAD_STATE", Operation::kLoadState)
       .value("SAVE_STATE", Operation::kSaveState)
       .value("NEW_PLAN", Operation::kNewPlan)
-      .value("ASSIGNED", Operation::kAssigned);
+      .value("WRITE", Operation::kWrite);
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init([](std::shared_ptr<Plan> plan, std::shared_ptr<Device> device,
@@ -72,13 +63,6 @@ void bind_engine(py::module_& module) {
                                              pointer<float>(pending));
            }),
            "plan"_a, "device"_a, "transport"_a, "rank"_a, "pending"_a)
-      .def("bind_weights",
-           [](Engine& self, const std::vector<Address>& addresses) {
-             std::vector<char*> weights;
-             for (const Address address : addresses) weights.push_back(pointer<char>(address));
-             self.bind_weights(std::move(weights));
-           })
-      .def("leave_averages_in_place", &Engine::leave_averages_in_place)
       .def(
           "average",
           [](Engine& self, const std::vector<Address>& arrays, Stream stream) {
@@ -89,14 +73,13 @@ void bind_engine(py::module_& module) {
             self.finish_backward(stream);
           },
           WithoutGil())
-      .def(
-          "step",
-          [](Engine& self, const Step& step, Stream stream, bool lists_unequal) {
-            std::vector<int> unequal;
-            self.step(step, stream, lists_unequal ? &unequal : nullptr);
-            return unequal;
-          },
-          "step"_a, "stream"_a, "lists_unequal"_a = false, WithoutGil())
+      .def("note_step", &Engine::note_step, "groups"_a, "settings"_a, "step_counts"_a)
+      .def("take_drift", &Engine::take_drift)
+      .def("step", &Engine::step, WithoutGil())
+      .def("open_step", &Engine::open_step, WithoutGil())
+      .def("gather_weights", &Engine::gather_weights, WithoutGil())
+      .def("gradient_piece",
+           [](const Engine& self, int parameter) { return self.gradient_piece(parameter).memory; })
       .def(
           "read_gradient",
           [](Engine& self, int parameter, Address to, Stream stream) {

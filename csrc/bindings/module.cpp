@@ -31,7 +31,9 @@ PYBIND11_MODULE(_C, module) {
   bind_transports(module);
   bind_engine(module);
   bind_parameter_table(module);
+  bind_sharded_table(module);
   bind_update_list(module);
+  bind_sharded_update_list(module);
   bind_changes(module);
 }
 

@@ -1,32 +1,19 @@
 #include "bindings/parameter_table.h"
 
-#include <algorithm>
-#include <unordered_map>
-
 namespace fastdp::bindings {
 
 ParameterTable::ParameterTable(std::shared_ptr<Engine> engine,
-                               const std::vector<py::object>& parameters, TorchCalls torch,
-                               py::handle probe, py::object begin, py::object convert)
-    : engine_(std::move(engine)),
-      torch_(std::move(torch)),
-      begin_(std::move(begin)),
-      convert_(std::move(convert)),
-      rows_(engine_->plan().size()),
-      own_references_(references_to_grad(probe)) {
+                               const std::vector<py::object>& parameters,
+                               const std::vector<py::object>& layouts, int gpu, Calls calls)
+    : rows_(engine->plan().size()), engine_(std::move(engine)), calls_(std::move(calls)) {
   for (int index = 0; index < engine_->plan().size(); ++index) {
-    Row& row = rows_[index];
-    row.parameter = parameters.at(index);
-    if (engine_->plan().parameters[index].dtype != DType::kByte) {
-      row.form = TensorForm(row.parameter);
-    }
-    if (is_averaged(index)) averaged_.push_back(index);
+    rows_[index].parameter = parameters.at(index);
+    if (!layouts.at(index).is_none()) rows_[index].form.emplace(layouts[index], py::int_(gpu));
+    if (engine_->plan().placements[index].bucket >= 0) averaged_.push_back(index);
   }
-}
-
-void ParameterTable::set_result(int index, py::object result) {
-  rows_.at(index).result_address = is_sharded(index) ? 0 : data_ptr(result);
-  rows_[index].result = std::move(result);
+  // The engine asks only inside this table's own calls.
+  engine_->set_room([this](int index) { return room_for(index); });
+  take_moves();
 }
 
 py::object ParameterTable::make_hook(int index, py::object node) {
@@ -36,60 +23,35 @@ py::object ParameterTable::make_hook(int index, py::object node) {
   });
 }
 
-int64_t ParameterTable::references_to_grad(py::handle parameter) const {
-  return torch_.references(grad_of(parameter));
+bool ParameterTable::take_moves() {
+  follow_weights();
+  return std::exchange(has_moves_, false);
 }
 
-std::vector<int> ParameterTable::find_irregular() const {
-  constexpr int64_t kOursAlone = 2;  // the row's reference, and the Python object's own
-  std::vector<int> found;
-  for (const int index : averaged_) {
-    const Row& row = rows_[index];
-    const py::object grad = grad_of(row.parameter);
-    bool irregular = !grad.is_none() && !torch_.is_plain(grad);
-    if (row.result && !irregular) {
-      const bool is_view = !is_sharded(index);
-      // A view that is still `.grad` goes on accumulating, as under DDP.
-      irregular =
-          (is_view && (data_ptr(row.result) != row.result_address || !row.form.fits(row.result))) ||
-          (!grad.is(row.result) && (torch_.references(row.result) > kOursAlone ||
-                                    (is_view && torch_.storage_of(row.result).tensors > 1)));
-    }
-    if (irregular) found.push_back(index);
+void ParameterTable::follow_weights() {
+  bool moved = false;
+  for (Row& row : rows_) {
+    if (!row.form) continue;
+    const Address address = data_ptr(row.parameter);
+    py::object dtype = dtype_of(row.parameter);
+    moved |= address != row.address || !dtype.is(row.dtype);
+    row.address = address;
+    row.dtype = std::move(dtype);
   }
-  return found;
-}
-
-std::vector<int> ParameterTable::find_assigned() const {
-  std::vector<int> found;
-  for (const int index : averaged_) {
-    if (!is_sharded(index)) continue;
-    const Row& row = rows_[index];
-    const py::object grad = grad_of(row.parameter);
-    if (!grad.is_none() && !grad.is(row.result) && !grad.is(row.consumed)) found.push_back(index);
+  if (!moved) return;
+  has_moves_ = true;
+  std::vector<char*> weights;
+  for (const Row& row : rows_) {
+    const bool fits = row.form && row.form->fits(row.parameter);
+    weights.push_back(fits ? pointer<char>(row.address) : nullptr);
   }
-  return found;
-}
-
-std::vector<int> ParameterTable::find_aliased_weights() const {
-  constexpr int64_t kOwnReferences = 2;  // the Python object's, and the gradient accumulator's
-  constexpr int64_t kOwnTensors = 2;     // the Parameter, and the plan's own over the same memory
-  std::vector<int> found;
-  for (const int index : averaged_) {
-    const py::object& parameter = rows_[index].parameter;
-    if (is_sharded(index) &&
-        (call(torch_.tensor_use_count, parameter).cast<int64_t>() > kOwnReferences ||
-         torch_.storage_of(parameter).tensors > kOwnTensors)) {
-      found.push_back(index);
-    }
-  }
-  return found;
+  engine_->bind_weights(std::move(weights));
 }
 
 void ParameterTable::find_absent() {
   for (const int index : averaged_) {
     Row& row = rows_[index];
-    row.is_absent = call(torch_.will_backward_run, row.node).ptr() != Py_True;
+    row.is_absent = call(torch().will_backward_run, row.node).ptr() != Py_True;
   }
 }
 
@@ -100,23 +62,18 @@ void ParameterTable::reset() {
 
 void ParameterTable::on_gradient(int index) {
   // The hook of a parameter that was frozen after the forward pass fires, but adds nothing.
-  if (!requires_grad(rows_[index].parameter)) return;
+  if (declined_ || !requires_grad(rows_[index].parameter)) return;
   if (!engine_->reduction()) {
-    if (declined_) return;
-    declined_ = begin_().ptr() != Py_True;
+    declined_ = calls_.begin().ptr() != Py_True;
     if (declined_) return;
   }
   rows_[index].has_fired = true;
   mark_ready(index);
-  // A GPU reads the gradients later, on its side stream.
-  if (!engine_->is_asynchronous()) release_sent_buckets();
+  after_gradient();
 }
 
 void ParameterTable::begin_backward(Overlap overlap, const std::vector<int>& carried, Step step) {
-  is_updated_.assign(rows_.size(), false);
-  for (const Update& update : step.updates) is_updated_[update.parameter] = true;
-  unreleased_.clear();
-  retried_ = released_buckets_ = 0;
+  follow_weights();
   engine_->begin_backward(overlap, carried, std::move(step));
   // No hook will fire for these, so they must not hold up their buckets.
   for (const int index : averaged_) {
@@ -129,139 +86,78 @@ void ParameterTable::begin_backward(Overlap overlap, const std::vector<int>& car
 void ParameterTable::mark_ready(int index) {
   Row& row = rows_[index];
   py::object grad = grad_of(row.parameter);
-  row.was_copied = !grad.is_none() && !(torch_.is_plain(grad) && row.form.fits(grad));
-  if (row.was_copied) grad = convert_(index);
-  row.was_copied &= !grad.is_none();
+  const auto is_regular = [&] { return torch().is_plain(grad) && row.form->fits(grad); };
+  row.is_in_grad = grad.is_none() || is_regular();
+  // After backward(create_graph=True), the graph hangs on this very tensor.
+  if (row.view && row.is_in_grad && !grad.is_none() && !grad.is(row.view) && !requires_grad(grad)) {
+    checked(PyObject_CallMethodOneArg(row.view.ptr(), FASTDP_NAME("copy_"), grad.ptr()));
+    set_grad(row.parameter, grad = row.view);
+    row.is_in_grad = is_regular();  // the script may have given the view other `.data`
+  }
+  if (!row.is_in_grad) grad = calls_.convert(index);
   Gradient kind = grad.is_none() ? Gradient::kNone : Gradient::kDense;
-  if (row.was_copied && grad.attr("is_sparse").cast<bool>()) {
+  if (!row.is_in_grad && !grad.is_none() && grad.attr("is_sparse").cast<bool>()) {
     kind = Gradient::kSparse;  // the engine refuses it, on every rank
   }
   char* const address = kind == Gradient::kDense ? pointer<char>(data_ptr(grad)) : nullptr;
-  const Stream stream = torch_.stream();
+  const Stream current = stream();
   row.sent = std::move(grad);
   const py::gil_scoped_release without_gil;
-  engine_->mark_ready(index, kind, address, stream);
+  engine_->mark_ready(index, kind, address, current);
 }
 
-// Frees packed gradients at once, so that the next layer's can reuse memory that is in the cache.
-void ParameterTable::release_sent_buckets() {
-  // Autograd refers to a gradient until its hook has returned, so each gets a second try.
-  const auto released = [&](int index) { return try_release(index); };
-  unreleased_.erase(std::remove_if(unreleased_.begin() + retried_, unreleased_.end(), released),
-                    unreleased_.end());
-  retried_ = unreleased_.size();
-  for (; released_buckets_ < engine_->reduction()->sent; ++released_buckets_) {
-    for (const int index : engine_->bucket_at(released_buckets_).parameters) {
-      if (!try_release(index)) unreleased_.push_back(index);
-    }
-  }
-}
-
-bool ParameterTable::try_release(int index) {
+char* ParameterTable::room_for(int index) {
+  const py::gil_scoped_acquire gil;
   Row& row = rows_[index];
-  const py::object& result = is_updated_[index] ? row.consumed : row.result;
-  if (!result) return false;  // the engine has yet to write the average into it
-  row.sent = {};
-  const py::object grad = grad_of(row.parameter);
-  if (grad.is_none() || grad.is(row.consumed)) return true;
-  const bool is_local = !grad.is(row.result);
-  // After backward(create_graph=True), the graph hangs on this very tensor.
-  if (is_local && (torch_.references(grad) > own_references_ || requires_grad(grad) ||
-                   torch_.storage_of(grad).tensors > 1)) {
-    return false;
-  }
-  set_grad(row.parameter, result);
-  return true;
+  row.sent = row.view && row.form->fits(row.view) ? row.view : calls_.allocate(index);
+  row.is_in_grad = false;
+  return pointer<char>(data_ptr(row.sent));
 }
 
-// Returns those that stay.
-std::vector<int> ParameterTable::release_rest() {
-  // Gradients that autograd cut from one tensor, as cuDNN's RNNs do, share a storage. That is no
-  // sign that the script refers to them, unless more tensors use it than these.
-  std::vector<int> staying;
-  std::unordered_map<Address, std::vector<int>> sharing;
-  for (const int index : unreleased_) {
-    Row& row = rows_[index];
-    if (try_release(index)) continue;
-    row.sent = {};
-    const py::object grad = grad_of(row.parameter);
-    if (!row.result && !is_updated_[index]) {
-      if (row.was_copied && !grad.is_none()) staying.push_back(index);
-    } else if (torch_.references(grad) > own_references_ || requires_grad(grad)) {
-      staying.push_back(index);
-    } else {
-      sharing[torch_.storage_of(grad).handle].push_back(index);
-    }
-  }
-  for (const auto& [storage, indices] : sharing) {
-    const size_t tensors = torch_.storage_of(grad_of(rows_[indices[0]].parameter)).tensors;
-    for (const int index : indices) {
-      const Row& row = rows_[index];
-      if (tensors > indices.size()) {
-        staying.push_back(index);
-      } else {
-        set_grad(row.parameter, is_updated_[index] ? row.consumed : row.result);
-      }
-    }
-  }
-  std::sort(staying.begin(), staying.end());  // filling them in may be collective
-  return staying;
-}
-
-std::pair<std::vector<int>, std::vector<int>> ParameterTable::finish_backward(Address buffers,
-                                                                              int64_t bytes) {
+ParameterTable::Means ParameterTable::finish_backward() {
   had_unused_ = false;
   for (const int index : averaged_) {
     had_unused_ |= !rows_[index].has_fired;
     if (!engine_->reduction() || !engine_->reduction()->entries[index].ready) mark_ready(index);
   }
-  // Now, because the engine may learn a new order of the buckets when it finishes.
-  for (size_t position = released_buckets_; position < engine_->plan().buckets.size(); ++position) {
-    const std::vector<int>& parameters = engine_->bucket_at(position).parameters;
-    unreleased_.insert(unreleased_.end(), parameters.begin(), parameters.end());
-  }
-  const Stream stream = torch_.stream();
-  std::vector<int> used_elsewhere;
+  before_last_buckets();
+  const Stream current = stream();
   {
     const py::gil_scoped_release without_gil;
-    used_elsewhere = engine_->finish_backward(stream, pointer<char>(buffers), bytes);
+    used_elsewhere_ = engine_->finish_backward(current);
   }
-  std::vector<int> staying = release_rest();
-  std::vector<int> lacking;
-  for (const int index : used_elsewhere) {
-    const Row& row = rows_[index];
-    if (const py::object& result = is_updated_[index] ? row.consumed : row.result) {
-      set_grad(row.parameter, result);
-    } else {
-      lacking.push_back(index);
-    }
+  Means means;
+  for (const int index : averaged_) {
+    Row& row = rows_[index];
+    py::object sent = std::move(row.sent);
+    const bool is_replicated = engine_->plan().parameters[index].role == Role::kReplicated;
+    if (is_replicated && !row.is_in_grad && !sent.is_none()) means.emplace_back(index, sent);
   }
   reset();
-  return {std::move(staying), std::move(lacking)};
+  return means;
 }
 
 void bind_parameter_table(py::module_& module) {
   using Object = py::object;
   py::class_<TorchCalls>(module, "TorchCalls")
-      .def(py::init<Object, Object, Object, Object, Object, Object>(), py::kw_only(),
-           "plain_tensor_type"_a, "tensor_use_count"_a, "storage_handle"_a, "storage_use_count"_a,
-           "will_backward_run"_a, "current_stream"_a);
+      .def(py::init<Object, Object, Object, Object, Object, Object, Object, Object, Object,
+                    Object>(),
+           py::kw_only(), "tensor_type"_a, "parameter_type"_a, "strided"_a, "float32"_a,
+           "bfloat16"_a, "float16"_a, "tensor_use_count"_a, "storage_handle"_a,
+           "storage_use_count"_a, "will_backward_run"_a);
 
   using Table = ParameterTable;
+  py::class_<Table::Calls>(module, "TableCalls")
+      .def(py::init<TorchCalls, Object, Object, Object, Object>(), "torch"_a, "stream"_a, "begin"_a,
+           "convert"_a, "allocate"_a);
+
   py::class_<Table, std::shared_ptr<Table>>(module, "ParameterTable")
-      .def(py::init<std::shared_ptr<Engine>, const std::vector<Object>&, TorchCalls, py::handle,
-                    Object, Object>(),
-           "engine"_a, "parameters"_a, "torch"_a, "probe"_a, "begin"_a, "convert"_a)
-      .def("result", [](const Table& self, int index) { return self.row(index).result; })
-      .def("set_result", &Table::set_result)
-      .def("set_consumed",
-           [](Table& self, int index, Object marker) { self.row(index).consumed = marker; })
-      .def("consumed", [](const Table& self, int index) { return self.row(index).consumed; })
-      .def("was_updated", &Table::was_updated)
+      .def(py::init<std::shared_ptr<Engine>, const std::vector<Object>&, const std::vector<Object>&,
+                    int, Table::Calls>(),
+           "engine"_a, "parameters"_a, "layouts"_a, "gpu"_a, "calls"_a)
+      .def("set_view", &Table::set_view)
       .def("make_hook", &Table::make_hook)
-      .def("find_irregular", &Table::find_irregular)
-      .def("find_assigned", &Table::find_assigned)
-      .def("find_aliased_weights", &Table::find_aliased_weights)
+      .def("take_moves", &Table::take_moves)
       .def("find_absent", &Table::find_absent)
       .def("reset", &Table::reset)
       .def("begin_backward", &Table::begin_backward)

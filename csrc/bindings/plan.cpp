@@ -16,9 +16,6 @@ void bind_plan(py::module_& module) {
       .value("BFLOAT16", Compression::kBFloat16)
       .value("FLOAT16", Compression::kFloat16);
 
-  module.def("rounding_tolerance", rounding_tolerance);
-  module.attr("ROUNDING_FLOOR") = kRoundingFloor;
-
   py::enum_<Role>(module, "Role")
       .value("LOCAL", Role::kLocal)
       .value("WATCHED", Role::kWatched)
@@ -26,9 +23,8 @@ void bind_plan(py::module_& module) {
       .value("SHARDED", Role::kSharded);
 
   py::class_<ParameterSpec>(module, "ParameterSpec")
-      .def(py::init<std::string, int64_t, DType, Role, int, bool, int, double>(), "name"_a,
-           "count"_a, "dtype"_a, "role"_a, "states"_a, "compared"_a = true, "optimizer"_a = -1,
-           "cost"_a = 0.0);
+      .def(py::init<std::string, int64_t, DType, Role, bool, int, double>(), "name"_a, "count"_a,
+           "dtype"_a, "role"_a, "compared"_a = true, "optimizer"_a = -1, "cost"_a = 0.0);
 
   py::class_<Piece>(module, "Piece")
       .def_readonly("owner", &Piece::owner)
@@ -48,21 +44,15 @@ void bind_plan(py::module_& module) {
       .def_readonly("parameters", &Bucket::parameters)
       .def_readonly("count", &Bucket::count)
       .def_readonly("shard_count", &Bucket::shard_count)
-      .def_readonly("gradient_offset", &Bucket::gradient_offset)
-      .def_readonly("weight_offset", &Bucket::weight_offset)
-      .def_readonly("state_offset", &Bucket::state_offset)
-      .def_readonly("planes", &Bucket::planes)
-      .def_readonly("plane_bytes", &Bucket::plane_bytes);
+      .def_readonly("gradient_offset", &Bucket::gradient_offset);
 
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init<std::vector<ParameterSpec>, int, int64_t, bool, Compression>(), "specs"_a,
-           "ranks"_a, "bucket_cap_bytes"_a, "master_weights"_a,
-           "compression"_a = Compression::kNone)
+      .def(py::init<std::vector<ParameterSpec>, int, int64_t, Compression>(), "specs"_a, "ranks"_a,
+           "bucket_cap_bytes"_a, "compression"_a = Compression::kNone)
       .def_readonly("placements", &Plan::placements)
       .def_readonly("buckets", &Plan::buckets)
-      .def_readonly("gradient_bytes", &Plan::gradient_bytes)
-      .def_readonly("weight_bytes", &Plan::weight_bytes)
-      .def_readonly("state_bytes", &Plan::state_bytes);
+      .def_readonly("arena_bytes", &Plan::arena_bytes)
+      .def_readonly("shard_bytes", &Plan::shard_bytes);
 }
 
 }  // namespace fastdp::bindings

@@ -48,46 +48,99 @@ inline Address data_ptr(py::handle tensor) {
   return address_in(call_method(tensor, FASTDP_NAME("data_ptr")));
 }
 
+inline py::object dtype_of(py::handle tensor) { return attribute(tensor, FASTDP_NAME("dtype")); }
+
+// The GPU's number, or -1.
+inline py::object device_of(py::handle tensor) {
+  return call_method(tensor, FASTDP_NAME("get_device"));
+}
+
 inline py::object strides_of(py::handle tensor) {
   return call_method(tensor, FASTDP_NAME("stride"));
 }
 
-// What a tensor must be like for a kernel to treat its memory as it does a weight's.
+// What a tensor must be like for a kernel to treat its memory as it does another's.
 class TensorForm {
  public:
-  TensorForm() = default;
-  explicit TensorForm(py::handle weight)
-      : layout_(weight.attr("layout")),
-        dtype_(weight.attr("dtype")),
-        shape_(weight.attr("shape")),
-        strides_(strides_of(weight)),
-        device_(weight.attr("get_device")()) {}
+  // `like` must be strided. It may be on the meta device, so `device` stands for its get_device().
+  TensorForm(py::handle like, py::object device)
+      : layout_(attribute(like, FASTDP_NAME("layout"))),
+        dtype_(dtype_of(like)),
+        shape_(attribute(like, FASTDP_NAME("shape"))),
+        strides_(strides_of(like)),
+        device_(std::move(device)) {}
 
-  bool fits(py::handle tensor) const {
-    return attribute(tensor, FASTDP_NAME("layout")).is(layout_) &&
-           attribute(tensor, FASTDP_NAME("dtype")).is(dtype_) &&
-           strides_of(tensor).equal(strides_) &&
-           attribute(tensor, FASTDP_NAME("shape")).equal(shape_) &&
-           call_method(tensor, FASTDP_NAME("get_device")).equal(device_);
+  const py::object& dtype() const { return dtype_; }
+
+  int64_t count() const {
+    int64_t count = 1;
+    for (size_t i = 0; i < dimensions(); ++i) count *= item(shape_, i);
+    return count;
+  }
+
+  // Whether the elements fill one run of memory, in any order of the dimensions.
+  bool is_dense() const {
+    for (int64_t covered = 1, all = count(); covered < all;) {
+      size_t next = 0;
+      while (next < dimensions() && (item(shape_, next) < 2 || item(strides_, next) != covered)) {
+        ++next;
+      }
+      if (next == dimensions()) return false;
+      covered *= item(shape_, next);
+    }
+    return true;
+  }
+
+  bool fits(py::handle tensor) const { return fits(tensor, dtype_); }
+  bool fits(py::handle tensor, py::handle dtype) const {
+    if (!attribute(tensor, FASTDP_NAME("layout")).is(layout_) || !dtype_of(tensor).is(dtype) ||
+        !attribute(tensor, FASTDP_NAME("shape")).equal(shape_) ||
+        !device_of(tensor).equal(device_)) {
+      return false;
+    }
+    const py::object strides = strides_of(tensor);
+    for (size_t i = 0; i < dimensions(); ++i) {
+      if (item(strides, i) != item(strides_, i) && item(shape_, i) > 1) return false;
+    }
+    return true;
   }
 
  private:
+  size_t dimensions() const { return PyTuple_GET_SIZE(shape_.ptr()); }
+  static int64_t item(py::handle tuple, size_t i) {
+    return PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i));
+  }
+
   py::object layout_, dtype_, shape_, strides_, device_;
 };
 
 // What we need of torch beyond a tensor's public methods. fastdp/torch_compat.py supplies it.
 struct TorchCalls {
-  py::object plain_tensor_type;
+  py::object tensor_type, parameter_type, strided;
+  py::object float32, bfloat16, float16;
   py::object tensor_use_count;   // (tensor) -> references from C++
   py::object storage_handle;     // (storage) -> its address
   py::object storage_use_count;  // (that address) -> references from C++
   py::object will_backward_run;  // (autograd node) -> bool
-  py::object current_stream;     // () -> handle
 
   bool is_plain(py::handle tensor) const {
-    return py::type::handle_of(tensor).is(plain_tensor_type);
+    const py::handle type = py::type::handle_of(tensor);
+    return type.is(tensor_type) || type.is(parameter_type);
   }
-  Stream stream() const { return address_in(checked(PyObject_CallNoArgs(current_stream.ptr()))); }
+
+  // kByte if no kernel computes in it.
+  DType native(py::handle dtype) const {
+    if (dtype.is(float32)) return DType::kFloat32;
+    if (dtype.is(bfloat16)) return DType::kBFloat16;
+    return dtype.is(float16) ? DType::kFloat16 : DType::kByte;
+  }
+
+  // The address of a step count that a kernel can advance, or null.
+  float* step_count(py::handle step) const {
+    const bool fits = is_plain(step) && dtype_of(step).is(float32) &&
+                      attribute(step, FASTDP_NAME("is_cpu")).ptr() == Py_True;
+    return fits ? pointer<float>(data_ptr(step)) : nullptr;
+  }
 
   // To the tensor object, from Python and from C++.
   int64_t references(py::handle tensor) const {

@@ -68,7 +68,6 @@ void bind_transports(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def(py::init(&make_group), "rank"_a, "size"_a, "timeout"_a, "all_gather"_a, "log"_a,
            "on_wait"_a = py::cpp_function([](double) {}));
-  module.def("weights_differ", weights_differ);
   module.def("gave_up", [](int rank, double timeout, const std::string& awaited) {
     return gave_up(rank, Seconds(timeout), awaited);
   });
@@ -92,23 +91,20 @@ void bind_transports(py::module_& module) {
            "target"_a);
 
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
-      .def_property_readonly("weights", [](Transport& self) { return self.weights(); })
-      .def_property_readonly("state", [](Transport& self) { return self.state(); })
+      .def_property_readonly("bytes", &Transport::bytes)
       .def_property_readonly("averages", &Transport::averages, py::return_value_policy::copy)
-      .def_property_readonly("one_sided", [](Transport& self) { return !!self.one_sided(); })
-      .def(
-          "state_of",
-          [](Transport& self, int rank) {
-            if (!self.one_sided()) throw InputError("this transport is not one-sided");
-            return self.one_sided()->state_of(rank);
-          },
-          "rank"_a);
+      .def_property_readonly("one_sided", [](Transport& self) { return !!self.one_sided(); });
 
   module.def("supported_cpu_kernels", supported_cpu_kernels);
   module.def("shared_memory_transport", cpu::make_shared_memory_transport, "device"_a, "plan"_a,
              "group"_a, WithoutGil());
-  module.def("collective_transport", make_collective_transport, "device"_a, "plan"_a, "rank"_a,
-             "communicator"_a, WithoutGil());
+  module.def(
+      "collective_transport",
+      [](std::shared_ptr<Device> device, std::shared_ptr<Plan> plan, int rank,
+         std::shared_ptr<Communicator> communicator) {
+        return make_collective_transport(device, plan, rank, communicator);
+      },
+      "device"_a, "plan"_a, "rank"_a, "communicator"_a, WithoutGil());
   module.def("cuda_build", cuda::build_description);
   module.def("cuda_device", cuda::make_device, "gpu"_a, "group"_a, WithoutGil());
   module.def("cuda_stream_state", cuda::stream_state, "device"_a);

@@ -1,121 +1,165 @@
-// One optimizer's parameters and the addresses of their state, from which each step is made.
-#include <array>
-#include <optional>
+// The updates of one local step, read straight from an optimizer's groups and state. It lives for
+// that step alone, so whatever the script has done to them since the last one needs no watching.
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
 
-#include "bindings/parameter_table.h"
+#include "bindings/tensor.h"
+#include "core/update.h"
 
 namespace fastdp::bindings {
 namespace {
 
-// Of the step count, the master and the rule's states; 0 for what is not there.
-using StateAddresses = std::array<Address, 2 + kMaxStates>;
-
 class UpdateList {
  public:
-  // Each member is a parameter's index and that of its group.
-  UpdateList(std::shared_ptr<ParameterTable> table, const std::vector<std::pair<int, int>>& members)
-      : table_(std::move(table)) {
-    for (const auto& [parameter, group] : members) members_.push_back({parameter, group, {}});
+  // `state` is the optimizer's. `gpu` is the number of the device to take parameters from, or -1.
+  UpdateList(TorchCalls torch, const py::dict& state, int gpu)
+      : torch_(std::move(torch)), device_(py::int_(gpu)) {
+    // Not by lookup, since a tensor's hash is a Python function.
+    entries_.reserve(state.size());
+    for (const auto [parameter, entry] : state) {
+      entries_.emplace(parameter.ptr(), py::reinterpret_borrow<py::object>(entry));
+    }
   }
 
-  // The script has changed the state, so its addresses must be looked up again.
-  void forget_state() {
-    for (Member& member : members_) member.state.reset();
+  // parameters[i] multiplies its rate by the device's rates[i].
+  void use_rates(const py::list& parameters, Address rates) {
+    const float* rate = pointer<float>(rates);
+    for (const py::handle parameter : parameters) rates_[parameter.ptr()] = rate++;
   }
 
-  // From now on, member i multiplies its rate by the device's rates[i].
-  void use_rates(Address rates) {
-    for (size_t i = 0; i < members_.size(); ++i) members_[i].rate = pointer<float>(rates) + i;
-  }
-
-  // Adds an update for each parameter that has a gradient, and returns those parameters.
-  // `bind(index, group)` gives the addresses of its state. `resolve(index)` gives the address of a
-  // gradient that is in `irregular` or is not plain, or 0 if the transport's average is current.
-  py::list add_updates(Step& step, bool skips_consumed, const py::set& irregular,
-                       const py::function& resolve, const py::function& bind) {
-    py::list updated;
-    for (Member& member : members_) {
-      const int index = member.parameter;
-      const ParameterTable::Row& row = table_->row(index);
-      const py::object grad = grad_of(row.parameter);
-      if (grad.is_none()) continue;
-      updated.append(row.parameter);
-      if (skips_consumed && grad.is(row.consumed)) continue;
-      Address gradient = 0;
-      if (table_->torch().is_plain(grad) && row.form.fits(grad)) {
-        gradient = data_ptr(grad);
-      } else if (!grad.is(row.result) || (!irregular.empty() && irregular.contains(index))) {
-        gradient = address_in(resolve(index));
+  // Adds each parameter that has a gradient and whose state, under `keys`, is as the kernel needs
+  // it. Returns the others that have a gradient.
+  py::list add_group(int group, const py::iterable& parameters, const py::tuple& keys,
+                     bool saves_step, bool wants_masters) {
+    py::list irregular;
+    for (const py::handle parameter : parameters) {
+      const py::object grad = grad_of(parameter);
+      if (!grad.is_none() && !try_add(group, parameter, grad, keys, saves_step, wants_masters)) {
+        irregular.append(parameter);
       }
-      add(step, member, 0, gradient, bind);
     }
-    return updated;
+    return irregular;
   }
 
-  // For an update during backward: adds one for each parameter that may get a gradient. The
-  // optimizer's groups start at `first_group` among the step's.
-  void add_candidates(Step& step, int first_group, const py::function& bind) {
-    candidates_.clear();
-    for (Member& member : members_) {
-      const py::object& parameter = table_->row(member.parameter).parameter;
-      if (!table_->is_averaged(member.parameter)) continue;
-      if (!requires_grad(parameter) && grad_of(parameter).is_none()) continue;
-      candidates_.push_back(member.parameter);
-      add(step, member, first_group, 0, bind);
-    }
+  // The caller vouches for these tensors. `master` may be None.
+  void add(int group, py::handle parameter, const py::object& gradient, const py::object& step,
+           const py::object& master, const std::vector<py::object>& state) {
+    Update update =
+        update_of(group, parameter, gradient, TensorForm(parameter, device_of(parameter)));
+    update.step = pointer<float>(data_ptr(step));
+    if (!master.is_none()) update.master = pointer<float>(data_ptr(master));
+    for (size_t i = 0; i < state.size(); ++i) update.state[i] = pointer<char>(data_ptr(state[i]));
+    held_.insert(held_.end(), {gradient, step, master});
+    held_.insert(held_.end(), state.begin(), state.end());
+    keep(parameter, update);
   }
 
-  // Removes the candidates whose `.grad` is not marked as consumed, and returns them.
-  std::vector<int> drop_unconsumed() {
-    std::vector<int> consumed, others;
-    for (const int index : candidates_) {
-      const ParameterTable::Row& row = table_->row(index);
-      (grad_of(row.parameter).is(row.consumed) ? consumed : others).push_back(index);
-    }
-    candidates_ = std::move(consumed);
-    return others;
-  }
+  const py::list& parameters() const { return parameters_; }
 
-  bool has_candidates() const { return !candidates_.empty(); }
+  void run(Device& device, const std::vector<Hyper>& groups, Stream stream) const {
+    const py::gil_scoped_release without_gil;
+    if (!has_overlap()) return update_locally(device, groups, updates_, stream);
+    for (const Update& update : updates_) update_locally(device, groups, {update}, stream);
+  }
 
  private:
-  struct Member {
-    int parameter;
-    int group;
-    std::optional<StateAddresses> state;
-    const float* rate = nullptr;
-  };
-
-  static void add(Step& step, Member& member, int first_group, Address gradient,
-                  const py::function& bind) {
-    if (!member.state) member.state = bind(member.parameter, member.group).cast<StateAddresses>();
-    const auto [count, master, first, second, third] = *member.state;
-    step.updates.push_back({member.parameter,
-                            first_group + member.group,
-                            pointer<char>(gradient),
-                            pointer<float>(count),
-                            pointer<float>(master),
-                            {pointer<char>(first), pointer<char>(second), pointer<char>(third)},
-                            member.rate});
+  Update update_of(int group, py::handle parameter, py::handle gradient,
+                   const TensorForm& form) const {
+    Update update{};
+    update.group = group;
+    update.dtype = torch_.native(form.dtype());
+    update.count = form.count();
+    update.weight = pointer<char>(data_ptr(parameter));
+    update.gradient = pointer<char>(data_ptr(gradient));
+    if (const auto rate = rates_.find(parameter.ptr()); rate != rates_.end()) {
+      update.rate = rate->second;
+    }
+    return update;
   }
 
-  std::shared_ptr<ParameterTable> table_;
-  std::vector<Member> members_;
-  std::vector<int> candidates_;
+  void keep(py::handle parameter, const Update& update) {
+    updates_.push_back(update);
+    parameters_.append(parameter);
+  }
+
+  // Null if the parameter has no such state.
+  py::handle find(py::handle parameter, py::handle key) const {
+    const auto entry = entries_.find(parameter.ptr());
+    if (entry == entries_.end() || !PyDict_Check(entry->second.ptr())) return {};
+    return PyDict_GetItem(entry->second.ptr(), key.ptr());
+  }
+
+  bool try_add(int group, py::handle parameter, const py::object& grad, const py::tuple& keys,
+               bool saves_step, bool wants_masters) {
+    if (!torch_.is_plain(parameter) || !torch_.is_plain(grad) ||
+        !attribute(parameter, FASTDP_NAME("layout")).is(torch_.strided) ||
+        !device_of(parameter).equal(device_)) {
+      return false;
+    }
+    const TensorForm form(parameter, device_);
+    const DType dtype = torch_.native(form.dtype());
+    if (dtype == DType::kByte || !form.is_dense() || !form.fits(grad)) return false;
+    Update update = update_of(group, parameter, grad, form);
+    if (!update.weight) return false;  // on the meta device, or with its storage freed
+
+    const py::handle master =
+        dtype == DType::kFloat32 ? py::handle() : find(parameter, FASTDP_NAME("master"));
+    const py::handle state_dtype = master ? torch_.float32 : form.dtype();
+    // Another thread may drop the state while the kernel runs.
+    const auto address_of = [&](py::handle array) -> Address {
+      if (!array || !torch_.is_plain(array) || !form.fits(array, state_dtype)) return 0;
+      return data_ptr(held_.emplace_back(py::reinterpret_borrow<py::object>(array)));
+    };
+    if (master || (wants_masters && dtype != DType::kFloat32)) {
+      if (!(update.master = pointer<float>(address_of(master)))) return false;
+    }
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (!(update.state[i] = pointer<char>(address_of(find(parameter, keys[i]))))) return false;
+    }
+    if (saves_step) {
+      const py::handle step = find(parameter, FASTDP_NAME("step"));
+      if (!step || !(update.step = torch_.step_count(step))) return false;
+      held_.push_back(py::reinterpret_borrow<py::object>(step));
+    } else {
+      update.step = &counts_.emplace_back(1);  // such a rule only asks whether its state has begun
+    }
+    held_.push_back(grad);
+    keep(parameter, update);
+    return true;
+  }
+
+  // Of a parameter that is listed twice, or of two over one memory. torch updates those in turn.
+  bool has_overlap() const {
+    std::vector<std::pair<const char*, const char*>> extents;
+    for (const Update& update : updates_) {
+      extents.emplace_back(update.weight, update.weight + update.count * size_of(update.dtype));
+    }
+    std::sort(extents.begin(), extents.end());
+    const auto overlap = [](const auto& a, const auto& b) { return b.first < a.second; };
+    return std::adjacent_find(extents.begin(), extents.end(), overlap) != extents.end();
+  }
+
+  TorchCalls torch_;
+  py::object device_;
+  std::unordered_map<PyObject*, py::object> entries_;
+  std::unordered_map<PyObject*, const float*> rates_;
+  std::vector<Update> updates_;
+  py::list parameters_;
+  std::vector<py::object> held_;
+  std::deque<float> counts_;
 };
 
 }  // namespace
 
 void bind_update_list(py::module_& module) {
   py::class_<UpdateList>(module, "UpdateList")
-      .def(py::init<std::shared_ptr<ParameterTable>, const std::vector<std::pair<int, int>>&>(),
-           "table"_a, "members"_a)
-      .def("forget_state", &UpdateList::forget_state)
+      .def(py::init<TorchCalls, const py::dict&, int>(), "torch"_a, "state"_a, "gpu"_a)
       .def("use_rates", &UpdateList::use_rates)
-      .def("add_updates", &UpdateList::add_updates)
-      .def("add_candidates", &UpdateList::add_candidates)
-      .def("drop_unconsumed", &UpdateList::drop_unconsumed)
-      .def_property_readonly("has_candidates", &UpdateList::has_candidates);
+      .def("add_group", &UpdateList::add_group)
+      .def("add", &UpdateList::add)
+      .def_property_readonly("parameters", &UpdateList::parameters)
+      .def("run", &UpdateList::run);
 }
 
 }  // namespace fastdp::bindings
