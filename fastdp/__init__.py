@@ -3,9 +3,9 @@
 from fastdp.data.prefetcher import Prefetcher
 from fastdp.dropin.patch import install
 from fastdp.errors import FastdpError
+from fastdp.launch.functions import spawn
 from fastdp.monitor.environment import environment
 from fastdp.monitor.monitor import Monitor
-from fastdp.parallel.cluster.launch import spawn
 from fastdp.parallel.options import Averaging
 from fastdp.parallel.wrapper import DistributedDataParallel, FusedDataParallel, fuse
 from fastdp.solver.config import SolverConfig

@@ -292,3 +292,9 @@ def prepend_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> A
     handle = optimizer.register_step_post_hook(hook)
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
     return handle
+
+
+def timeout_of(group: Any) -> float:
+    """The longest timeout among a process group's back ends, in seconds. 0 if none tells."""
+    options = [getattr(group._get_backend(d), "options", None) for d in group._device_types]
+    return max((o._timeout.total_seconds() for o in options if hasattr(o, "_timeout")), default=0.0)  # type: ignore[union-attr]

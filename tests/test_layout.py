@@ -13,8 +13,9 @@ from tests.programs import ROOT
 # layer and those before it. "fastdp" holds the small modules that every layer shares.
 LAYERS = [
     "fastdp",
+    "fastdp.launch",
     "fastdp.parallel.options",
-    "fastdp.parallel.cluster",
+    "fastdp.parallel.peers",
     "fastdp.parallel.plan",
     "fastdp.parallel.gradients",
     "fastdp.parallel.optim",

@@ -21,7 +21,7 @@ std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> dev
                                                      const Group& group);
 
 // NCCL may never notice that a rank has gone, and cannot say which. These let another thread find
-// out: see fastdp/parallel/cluster/liveness.py.
+// out: see fastdp/parallel/peers/side_channel.py.
 
 // The seconds for which the stream has waited for a collective, and its failure or "".
 std::pair<double, std::string> stream_state(const std::shared_ptr<Device>& device);

@@ -4,7 +4,7 @@ import os
 from typing import Protocol
 
 from fastdp.errors import InputError
-from fastdp.parallel.cluster.anonymous_file import AnonymousFile
+from fastdp.launch.anonymous_file import AnonymousFile
 
 
 class _Solver(Protocol):

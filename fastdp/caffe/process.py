@@ -8,8 +8,8 @@ import torch
 
 from fastdp import clock
 from fastdp.errors import InputError
-from fastdp.parallel.cluster import torchrun
-from fastdp.parallel.cluster.devices import checked_gpus
+from fastdp.launch import torchrun
+from fastdp.launch.devices import checked_gpus
 from fastdp.solver.log import stamped
 
 

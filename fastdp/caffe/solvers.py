@@ -13,9 +13,9 @@ from fastdp.caffe.nccl import NCCL
 from fastdp.caffe.process import settings
 from fastdp.caffe.solver_nets import TestNetFile, TrainNet, TrainNetFile
 from fastdp.errors import InputError, TrainingError
+from fastdp.launch.functions import join_local_group
 from fastdp.netfile.graph import Graph
-from fastdp.parallel.cluster.launch import join_local_group
-from fastdp.parallel.cluster.waiting import collective_error
+from fastdp.parallel.peers.waiting import collective_error
 from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.solver import caffe_net, loading, randomness
 from fastdp.solver.checkpoint import snapshot

@@ -6,9 +6,9 @@ import torch
 
 from fastdp.cli.arguments import count
 from fastdp.errors import InputError
+from fastdp.launch import torchrun
+from fastdp.launch.devices import checked_gpus
 from fastdp.messages import quoted
-from fastdp.parallel.cluster import torchrun
-from fastdp.parallel.cluster.devices import checked_gpus
 
 
 def define_options(parser: argparse.ArgumentParser) -> None:

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from fastdp.errors import FastdpError
+from fastdp.launch import torchrun
+from fastdp.launch.anonymous_file import AnonymousFile
+from fastdp.launch.devices import backends_for
+from fastdp.launch.functions import spawn
 from fastdp.messages import warn_plainly
-from fastdp.parallel.cluster import torchrun
-from fastdp.parallel.cluster.anonymous_file import AnonymousFile
-from fastdp.parallel.cluster.devices import backends_for
-from fastdp.parallel.cluster.launch import spawn
 from fastdp.parallel.options import DEFAULT_TIMEOUT
 from fastdp.solver import signals
 

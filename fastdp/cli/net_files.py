@@ -9,8 +9,8 @@ import torch
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.launch import torchrun
 from fastdp.netfile.graph import Graph
-from fastdp.parallel.cluster import torchrun
 from fastdp.solver import python_net
 
 

@@ -19,8 +19,8 @@ from fastdp.cli import devices, schedule
 from fastdp.cli.arguments import count
 from fastdp.dropin import settings
 from fastdp.errors import InputError
-from fastdp.parallel.cluster import commands, torchrun
-from fastdp.parallel.cluster.anonymous_file import AnonymousFile
+from fastdp.launch import commands, torchrun
+from fastdp.launch.anonymous_file import AnonymousFile
 from fastdp.parallel.options import Averaging
 
 SUMMARY = "run an unchanged script, with fastdp in DistributedDataParallel's place"

@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from fastdp.dropin import recording, rewrapping, settings, subclasses
 from fastdp.errors import InputError, UnavailableError
+from fastdp.launch import torchrun
+from fastdp.launch.anonymous_file import AnonymousFile
 from fastdp.messages import warn
-from fastdp.parallel.cluster import torchrun
-from fastdp.parallel.cluster.anonymous_file import AnonymousFile
 from fastdp.parallel.wrapper import DistributedDataParallel
 
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from fastdp.messages import warn
 from fastdp.monitor import records
+from fastdp.monitor.channel import Channel
 from fastdp.monitor.records import Record
-from fastdp.parallel.cluster.channel import Channel
 
 Destination = Callable[[Record], object]
 

@@ -24,7 +24,7 @@ from fastdp.monitor.nvml import GpuSampler
 from fastdp.monitor.recorder import Recorder
 from fastdp.monitor.schema import PARTS
 from fastdp.monitor.tensorboard import TensorBoard
-from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.wrapper import FusedDataParallel
 
 T = TypeVar("T")
@@ -200,16 +200,16 @@ def _check(run_dir: Any, interval: Any, destinations: Any, config: Any, first_st
 
 
 def _start_run(
-    ranks: Ranks, folder: Path | None, wanted: Sequence[Destination | str], options: str
+    ranks: Peers, folder: Path | None, wanted: Sequence[Destination | str], options: str
 ) -> tuple[str, list[Destination]]:
     """Collective. Returns the run's id and rank 0's destinations, or raises on every rank."""
-    all_options = ranks.all_gather_object(options)
-    for rank, theirs in enumerate(all_options):
-        if theirs != all_options[0]:
-            raise InputError(
-                f"Monitor has {all_options[0]} on rank 0 and {theirs} on rank {rank}. Pass the "
-                "same on every rank."
-            )
+    ranks.require_same(
+        [options],
+        lambda first, rank, theirs: InputError(
+            f"Monitor has {first} on rank 0 and {theirs} on rank {rank}. Pass the same on every "
+            "rank."
+        ),
+    )
     opened: list[Destination] = []
     problem = None
     try:
@@ -223,14 +223,14 @@ def _start_run(
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         problem = f"Cannot write statistics to {printable(str(folder))}: {reason}. Change run_dir."
-    run, problem = ranks.all_gather_object((secrets.token_hex(8), problem))[0]
+    run, problem = ranks.all_gather_json((secrets.token_hex(8), problem))[0]
     if problem:
         raise InputError(problem)
     return run, opened
 
 
 def _channel(
-    ranks: Ranks, folder: Path | None, opened: list[Destination], sampler: GpuSampler | None
+    ranks: Peers, folder: Path | None, opened: list[Destination], sampler: GpuSampler | None
 ) -> RecordChannel:
     tick = sampler.sample if sampler else lambda: None
     if ranks.group is None or ranks.size == 1:

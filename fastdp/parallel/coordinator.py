@@ -17,13 +17,13 @@ from fastdp.parallel import open_models
 from fastdp.parallel.averaging.allreduce import Allreduce
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.buffers import BufferSync
-from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.gradients.hooks import BackwardHooks
 from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.parallel.gradients.sharded_grad import ShardedGrad, whole
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.optim.step import EarlyUpdate, broken_promise, run_step
 from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.heap import keep_freed_memory
 from fastdp.parallel.plan.layout import Layout
@@ -52,7 +52,7 @@ class Coordinator:
         optimizers: Sequence[Optimizer],
         device: torch.device,
         options: Options,
-        ranks: Ranks,
+        ranks: Peers,
     ) -> None:
         """Collective."""
         self.module = module

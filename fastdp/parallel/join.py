@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 
 from fastdp.errors import InputError
-from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.gradients.shards import read_average
 from fastdp.parallel.optim.optimizer import parameters_of
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.parallel.plan.parameters import shared_buffers, shared_parameters
 
@@ -105,7 +105,7 @@ class UnevenInputs(JoinHook):
 
 
 def _broadcast_optimizer(
-    ranks: Ranks, module: nn.Module, source: int, optimizer: torch.optim.Optimizer
+    ranks: Peers, module: nn.Module, source: int, optimizer: torch.optim.Optimizer
 ) -> None:
     """DDP leaves the early ranks' state behind, so that their weights drift apart later."""
     in_model = set(shared_parameters(module).values())

@@ -5,11 +5,11 @@ import warnings
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.open_models import is_fused
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.optim.rules import VOUCHER
 from fastdp.parallel.options import Options
+from fastdp.parallel.peers import log
 
 _LOST = "no fused update, no sharded state and no fp32 masters"
 

@@ -16,14 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError
-from fastdp.parallel.cluster.ranks import Ranks
-from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.optim.optimizer import closure_in, is_adopted
+from fastdp.parallel.peers import Peers, log
 from fastdp.parallel.plan.layout import Layout
 
 
 class OpenModel(Protocol):
-    ranks: Ranks
+    ranks: Peers
 
     @property
     def layout(self) -> Layout: ...

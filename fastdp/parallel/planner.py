@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.gradients.hooks import BackwardHooks
 from fastdp.parallel.gradients.reducer import Reducer
 from fastdp.parallel.notices import Notices
@@ -24,6 +23,7 @@ from fastdp.parallel.optim.optimizer import (
 from fastdp.parallel.optim.pending import PendingWeights
 from fastdp.parallel.optim.shards import offer_shards
 from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.parallel.plan.layout import Layout
@@ -48,7 +48,7 @@ class Planner:
         optimizers: Sequence[Optimizer],
         device: torch.device,
         options: Options,
-        ranks: Ranks,
+        ranks: Peers,
         hooks: BackwardHooks,
     ) -> None:
         self.module = module

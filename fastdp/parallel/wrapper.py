@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel import arguments, comm_hooks
-from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.join import UnevenInputs
 from fastdp.parallel.open_models import is_fused
 from fastdp.parallel.options import Averaging, Options, timeout_seconds
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan.broadcast import BATCH_BYTES
 from fastdp.parallel.plan.parameters import shared_buffers
 from fastdp.tensors import tensors_in
@@ -101,7 +101,7 @@ class DistributedDataParallel(TorchDDP):
             if is_fused(module.parameters()):
                 raise InputError("this model is already fused. Call close() on it first.")
         group = arguments.group_of(process_group, device_mesh)
-        ranks = Ranks(group, device, timeout_seconds(timeout))
+        ranks = Peers(group, device, timeout_seconds(timeout))
         _watch_for_ddp()
         self._coordinator = coordinator = Coordinator(module, optimizers, device, options, ranks)
         self._is_copy = False

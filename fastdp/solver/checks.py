@@ -25,12 +25,13 @@ def check_arguments(config: SolverConfig, net: Net | None) -> None:
 
 def check_same_config(group: SolverGroup, config: SolverConfig, iteration: int) -> None:
     """Collective."""
-    ours = {name: getattr(config, name) for name in field_types() if name not in _LOCAL_FIELDS}
-    settings = group.all_gather_object(Call.START, iteration, ours)
-    for rank, theirs in enumerate(settings):
-        for name, value in theirs.items():
-            if value != settings[0][name]:
-                raise InputError(
-                    f"{name} is {settings[0][name]!r} on rank 0 and {value!r} on rank {rank}. "
-                    "Give every rank the same solver file."
-                )
+
+    def explain(first: str, rank: int, theirs: str) -> InputError:
+        return InputError(
+            f"{first} on rank 0 and {theirs.partition(' is ')[2]} on rank {rank}. Give every rank "
+            "the same solver file."
+        )
+
+    shared = [name for name in field_types() if name not in _LOCAL_FIELDS]
+    group.all_gather_scalars(Call.START, iteration)
+    group.ranks.require_same([f"{name} is {getattr(config, name)!r}" for name in shared], explain)

@@ -1,18 +1,21 @@
 """What a solver's ranks tell each other: losses, requests and small objects."""
 
 import enum
+import io
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from fastdp.errors import FastdpError, TrainingError
-from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.errors import DeadlineError, FastdpError, InputError, TrainingError
 from fastdp.parallel.options import timeout_seconds
+from fastdp.parallel.peers import Peers
 
 T = TypeVar("T")
 
 _MAX_VALUES = 3
+# An error reaches the other ranks as the first of these that it is an instance of.
+_ERRORS = InputError, TrainingError, DeadlineError, FastdpError
 
 
 class Call(enum.IntEnum):
@@ -30,9 +33,9 @@ class SolverGroup:
     """The solver's collectives. Making one is collective too."""
 
     def __init__(self, device: torch.device, fuse_options: Mapping[str, Any]) -> None:
-        timeout = timeout_seconds(fuse_options.get("timeout"))
-        ranks = Ranks(fuse_options.get("process_group"), device, timeout)
-        ranks.purpose = "a call to the solver"
+        if (timeout := fuse_options.get("timeout")) is not None:
+            timeout = timeout_seconds(timeout)
+        ranks = Peers(fuse_options.get("process_group"), device, timeout)
         self.ranks = ranks
         self.rank = ranks.rank
         self.size = ranks.size
@@ -66,22 +69,26 @@ class SolverGroup:
         return [*rows, row], any(stops), any(snapshots)
 
     def all_gather_object(self, call: Call, iteration: int, value: T) -> list[T]:
-        """Every rank's `value`, on every rank."""
+        """Every rank's `value`, on every rank. It may hold only tensors and plain values."""
         if self.size == 1:
             return [value]
         self.all_gather_scalars(call, iteration)
-        return self.ranks.all_gather_object(value)
+        torch.save(value, file := io.BytesIO())
+        parts = self.ranks.all_gather_bytes(file.getvalue())
+        return [torch.load(io.BytesIO(part), weights_only=True) for part in parts]
 
     def on_rank_0(self, call: Call, iteration: int, work: Callable[[], object]) -> None:
         """Runs `work` on rank 0. The other ranks wait for it, and raise its error too."""
-        failure = None
         try:
             if self.rank == 0:
                 work()
         except FastdpError as error:
-            failure = error
-        if failure := self.all_gather_object(call, iteration, failure)[0]:
-            raise failure
+            kind = next(i for i, known in enumerate(_ERRORS) if isinstance(error, known))
+            self.all_gather_object(call, iteration, (kind, str(error)))
+            raise
+        failures: list[tuple[int, str] | None] = self.all_gather_object(call, iteration, None)
+        if failure := failures[0]:
+            raise _ERRORS[failure[0]](failure[1])
 
 
 def _describe(call: float, iteration: float) -> str:

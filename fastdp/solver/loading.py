@@ -4,7 +4,7 @@ import torch
 
 from fastdp import files
 from fastdp.errors import InputError
-from fastdp.parallel.cluster import torchrun
+from fastdp.launch import torchrun
 from fastdp.solver import caffe_net, python_net, randomness
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.fields import TRAIN_NET_FIELDS

@@ -12,8 +12,8 @@ from typing import Any
 
 from fastdp import files
 from fastdp.errors import InputError, TrainingError
+from fastdp.launch import torchrun
 from fastdp.messages import listed
-from fastdp.parallel.cluster import torchrun
 from fastdp.solver import caffe_net, checks, evaluation, loading, log_header
 from fastdp.solver.checkpoint import archive, snapshot, weights
 from fastdp.solver.config import SolverConfig
@@ -359,7 +359,8 @@ class Solver:
                 evaluation.share(config, index, group.rank, group.size),
                 stop=lambda: interruptible and self._requests.stop,
             )
-            rank_sums = group.all_gather_object(Call.TEST, self.iter, sums)
+            parts = group.all_gather_object(Call.TEST, self.iter, (sums.outputs, sums.interrupted))
+            rank_sums = [evaluation.OutputSums(*part) for part in parts]
             if any(sums.interrupted for sums in rank_sums):
                 self._log.info("Test interrupted.")
                 return None

@@ -14,7 +14,7 @@ import torch
 
 from fastdp import cli
 from fastdp.cli import run
-from tests.parallel.cluster.test_launch import is_running, listening_addresses
+from tests.launch.test_launch import is_running, listening_addresses
 from tests.programs import ROOT, TORCHRUN, python
 
 RUN = "-m", "fastdp", "run"

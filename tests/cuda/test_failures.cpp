@@ -190,7 +190,7 @@ void check_leaving(Way way) {
     if (group.rank == 1) return;
     rank.wait_in_torch();
     CHECK(rank.has_trained(), name_of(way), ": the last step was lost");
-    // NCCL cannot tell. In a real job, fastdp/parallel/cluster/liveness.py does.
+    // NCCL cannot tell. In a real job, fastdp/parallel/peers/side_channel.py does.
     if (way == Way::kNccl) cuda::rank_has_left(rank.device, rank_is_gone(1, 0, ""));
     expect_error<TrainingError>({"rank 1 has exited or closed its model"}, [&] {
       rank.queue_step();

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import fastdp
-from fastdp.parallel.cluster.launch import rank_variables
+from fastdp.launch.torchrun import rank_variables
 from tests.ranks import run
 from tests.twins import assert_close
 

@@ -14,7 +14,7 @@ import fastdp
 from fastdp.cli import main
 from fastdp.monitor import diagnosis, records
 from fastdp.monitor.run import runs_in
-from fastdp.parallel.cluster.gloo import GlooCommunicator
+from fastdp.parallel.peers.gloo import GlooCommunicator
 from tests.monitor import loops
 from tests.ranks import run
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastdp import Averaging, FastdpError, Solver, SolverConfig
-from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.peers import Peers
 from fastdp.solver.checkpoint import archive
 from tests.ranks import run
 from tests.solver import nets
@@ -71,8 +71,8 @@ def test_command(tmp_path):
 def count_messages(rank, world_size):
     config, net = SolverConfig.from_text(SGD), nets.golden(rank, world_size)
     solver = Solver(config, net, transport="gloo", averaging=Averaging(8))
-    talked, all_gather = set(), Ranks.all_gather
-    Ranks.all_gather = lambda *arguments: (talked.add(solver.iter), all_gather(*arguments))[1]
+    talked, all_gather = set(), Peers.all_gather
+    Peers.all_gather = lambda *arguments: (talked.add(solver.iter), all_gather(*arguments))[1]
     solver.step(20)
     assert talked == {0, 7, 15, 19}
     assert solver.loss == pytest.approx(by_hand(ends=[8, 16, 20])[1][-1], rel=1e-5)

@@ -6,6 +6,7 @@ The engine that trains is that of a single rank. This counts its steps and commu
 import contextlib
 import dataclasses
 import functools
+import io
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -18,11 +19,11 @@ from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel.averaging import state as averaged_state
 from fastdp.parallel.averaging.allreduce import Allreduce, Operand, fingerprints
-from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.optim.masters import current_master
 from fastdp.parallel.optim.optimizer import AdoptedOptimizer
 from fastdp.parallel.optim.shards import MASTER
 from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan.backend import Backend
 from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.parallel.plan.parameters import ParameterInfo, shared_buffers, shared_parameters
@@ -46,7 +47,7 @@ class Averager:
         module: nn.Module,
         device: torch.device,
         options: Options,
-        ranks: Ranks,
+        ranks: Peers,
     ) -> None:
         """Collective."""
         assert options.averaging is not None
@@ -179,7 +180,10 @@ class Averager:
         with self.phase("waiting"):
             groups = [group for adopted in self._optimizers for group in adopted.hyperparameters()]
             self._allreduce.barrier(groups, [s for a in self._optimizers for s in a.settings()])
-        reports = self._ranks.all_gather_object(ours)
+        torch.save(ours, file := io.BytesIO())
+        with torch.serialization.safe_globals([_Report, averaged_state.Form]):
+            parts = self._ranks.all_gather_bytes(file.getvalue())
+            reports = [torch.load(io.BytesIO(part), weights_only=True) for part in parts]
         first = reports[0]
         for rank, report in enumerate(reports):
             if report.steps != first.steps:

@@ -4,6 +4,7 @@ Each parameter's entry is kept by its owner, outside `optimizer.state`. There ev
 included, has a placeholder. So the script cannot change an entry while another rank reads it.
 """
 
+import io
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -165,7 +166,9 @@ class OwnedState(ShardedState):
             return layout.server.fetch(owner, self._name, info.index, steps)  # type: ignore[no-any-return]
         layout.engine.barrier(_C.Operation.SAVE_STATE, layout.stream(), info.index)
         ours = self._entries.read(info.index, steps) if owner == layout.ranks.rank else {}
-        return layout.ranks.all_gather_object(ours)[owner]
+        torch.save(ours, file := io.BytesIO())
+        data = layout.ranks.all_gather_bytes(file.getvalue())[owner]
+        return torch.load(io.BytesIO(data), weights_only=True)  # type: ignore[no-any-return]
 
     def _refill(self, placeholder: ShardedEntry, entry: Entry, device: Any = None) -> Entry:
         fetched = self._fetch(placeholder.info)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError
-from fastdp.parallel.cluster.waiting import log
+from fastdp.parallel.peers import log
 from fastdp.parallel.plan.layout import Layout
 from fastdp.parallel.plan.weights import Weights
 from fastdp.tensors import tensors_in

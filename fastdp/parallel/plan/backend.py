@@ -1,18 +1,17 @@
 """Chooses the device and the transport."""
 
 import functools
+import io
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError, InputError, UnavailableError
-from fastdp.parallel.cluster.gloo import GlooCommunicator
-from fastdp.parallel.cluster.liveness import watch_for_lost_ranks
-from fastdp.parallel.cluster.ranks import Ranks
-from fastdp.parallel.cluster.server import StateServer
-from fastdp.parallel.cluster.waiting import log
 from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers, log
 
 # What to try, in order, for each device type and value of `transport`.
 _CANDIDATES = {
@@ -33,10 +32,33 @@ _SHARED_MEMORY_BUCKET_MB = 1
 _COLLECTIVE_BUCKET_MB = 25
 
 
+class StateServer:
+    """Named providers of nested tensors, over one service."""
+
+    def __init__(self, ranks: Peers) -> None:
+        providers: dict[str, Callable[..., Any]] = {}
+        self.offer = providers.__setitem__
+
+        def provide(request: list[Any]) -> list[torch.Tensor]:
+            torch.save(providers[request[0]](*request[1:]), file := io.BytesIO())
+            return [torch.frombuffer(file.getbuffer(), dtype=torch.uint8)]
+
+        self.service = ranks.serve(provide, "optimizer state")
+
+    def fetch(self, owner: int, *request: Any) -> Any:
+        assert self.service is not None
+        (data,) = self.service.fetch({owner: request})[owner]
+        return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
+
+    def leave(self) -> None:
+        assert self.service is not None
+        self.service.close()
+
+
 class _Link:
     """A device and, once needed, a communicator."""
 
-    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, ranks: Peers, device: torch.device) -> None:
         self.ranks = ranks
         self.on_gpu = device.type == "cuda"
         self.device = (
@@ -45,10 +67,7 @@ class _Link:
 
     @functools.cached_property
     def communicator(self) -> _C.Communicator:
-        if self.on_gpu:
-            watch_for_lost_ranks(self.ranks, self.device, self)
-            return _C.nccl_communicator(self.device, self.ranks.native())
-        return _C.Communicator(GlooCommunicator(self.ranks))
+        return self.ranks.communicator(self.device)
 
     def is_healthy(self) -> bool:
         try:
@@ -61,7 +80,7 @@ class _Link:
 _gpu_links: weakref.WeakValueDictionary[object, _Link] = weakref.WeakValueDictionary()
 
 
-def _link(ranks: Ranks, device: torch.device, purpose: str) -> _Link:
+def _link(ranks: Peers, device: torch.device, purpose: str) -> _Link:
     """Engines on one group share a side stream and a communicator: two could deadlock a GPU."""
     if device.type != "cuda":
         return _Link(ranks, device)
@@ -78,7 +97,7 @@ class Backend:
     """What outlasts a change of plan: the device, and which transport is in use."""
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, options: Options, purpose: str = ""
+        self, ranks: Peers, device: torch.device, options: Options, purpose: str = ""
     ) -> None:
         """One with a `purpose` does not queue behind the others' transfers."""
         if (device.type, options.transport) not in _CANDIDATES:
@@ -138,17 +157,14 @@ class Backend:
 
     def new_server(self) -> StateServer | None:
         """Collective."""
-        try:
-            return StateServer(self.ranks, self.device) if self._can_serve else None
-        except FastdpError as error:
-            self._can_serve = False
-            if self.ranks.rank == 0:
-                log.warning(
-                    "One rank alone cannot read the sharded optimizer state. Call state_dict() or "
-                    "consolidate_state_dict() on every rank. %s",
-                    error,
-                )
-            return None
+        server = StateServer(self.ranks)
+        if server.service is None and self._can_serve and self.ranks.rank == 0:
+            log.warning(
+                "One rank alone cannot read the sharded optimizer state. Call state_dict() or "
+                "consolidate_state_dict() on every rank."
+            )
+        self._can_serve = server.service is not None
+        return server if self._can_serve else None
 
     def fall_back(self, error: UnavailableError) -> None:
         if not self._fallbacks:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.errors import UnavailableError
-from fastdp.parallel.cluster.server import StateServer
-from fastdp.parallel.plan.backend import Backend
+from fastdp.parallel.plan.backend import Backend, StateServer
 from fastdp.parallel.plan.broadcast import broadcast_on_device
 from fastdp.parallel.plan.parameters import ParameterInfo
 from fastdp.tensors import bytes_of, empty_as

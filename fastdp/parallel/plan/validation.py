@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastdp import torch_compat
 from fastdp.errors import InputError
-from fastdp.parallel.cluster.ranks import Ranks
 from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan.parameters import ParameterInfo, shared_buffers
 from fastdp.tensors import NATIVE_DTYPES, is_dense
 
@@ -125,7 +125,7 @@ def require_trainable_and_alike(
     parameters: Sequence[ParameterInfo],
     device: torch.device,
     options: Options,
-    ranks: Ranks,
+    ranks: Peers,
     is_first_plan: bool,
 ) -> None:
     """Collective: raises on every rank if any rank's model is unfit, or unlike rank 0's."""

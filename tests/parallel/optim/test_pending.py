@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack
 
 import fastdp
 from fastdp.parallel.optim import pending
-from fastdp.parallel.plan import backend
+from fastdp.parallel.peers import peers
 from fastdp.tensors import bytes_of
 from fastdp.torch_compat import CAN_MOVE_STORAGE
 from tests.cuda import simulation
@@ -56,8 +56,8 @@ class LateGathers:
 
 
 def delay_gathers():
-    communicator = backend.GlooCommunicator
-    backend.GlooCommunicator = lambda *args: LateGathers(communicator(*args))
+    communicator = peers.GlooCommunicator
+    peers.GlooCommunicator = lambda *args: LateGathers(communicator(*args))
     if simulation.SIMULATED:
         simulation.configure(lag_us=3000)
 
@@ -191,8 +191,8 @@ def test_the_first_use_waits_for_its_bucket_only(setting):
 
 def rank_1_stops_before_its_gather(job, how):
     if job.rank == 1:
-        communicator = backend.GlooCommunicator
-        backend.GlooCommunicator = lambda *args: Stopping(communicator(*args), how)
+        communicator = peers.GlooCommunicator
+        peers.GlooCommunicator = lambda *args: Stopping(communicator(*args), how)
     model, optimizer = job.start()
     pids = [None, None]
     dist.all_gather_object(pids, os.getpid())

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import AdamW
 
-from fastdp.parallel.cluster.gloo import GlooCommunicator
+from fastdp.parallel.peers.gloo import GlooCommunicator
 from tests.twins import (
     SETTINGS,
     assert_close,

@@ -14,7 +14,15 @@ import torch.distributed as dist
 
 from fastdp.errors import DeadlineError
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
 _POLL_SECONDS = 0.01
+
+
+def rank_variables(rank: int, size: int) -> dict[str, str]:
+    """The environment variables in which torchrun tells a process its place on one machine."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    return {name: str(value) for name, value in place.items()}
 
 
 def is_launched() -> bool:

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -15,32 +14,10 @@ import torch.distributed as dist
 from torch.optim import AdamW
 
 import fastdp
-from fastdp.parallel.cluster import server
-from fastdp.parallel.cluster.ranks import Ranks
-from tests.ranks import run
+from fastdp.parallel.peers import peers
 from tests.twins import assert_close, compare, run_fused, settings, weights
 
 served = settings(lambda setting: not setting.lone_reads)
-
-
-def offers_anything(rank, size):
-    serving = server.StateServer(Ranks(None, torch.device("cpu"), 60), torch.device("cpu"))
-    serving.offer("row", lambda n: {"rank": rank, "row": torch.arange(n) + rank})
-    dist.barrier()
-    for owner in range(size):
-        answer = serving.fetch(owner, "row", 100_000)
-        assert answer["rank"] == owner and torch.equal(answer["row"], torch.arange(100_000) + owner)
-    with pytest.raises(fastdp.FastdpError, match=f"rank {(rank + 1) % size} could not read"):
-        serving.fetch((rank + 1) % size, "row", "no number")
-    serving.leave()
-    for thread in threading.enumerate():
-        if thread.name in ("fastdp-serve", "fastdp-fetch"):
-            thread.join(30)
-            assert not thread.is_alive()
-
-
-def test_a_server_answers_until_every_rank_has_left():
-    run(offers_anything, 3)
 
 
 def saves_last(job, others):
@@ -105,7 +82,7 @@ def test_a_rank_does_not_stay_for_ranks_that_wait_for_it(setting, then):
 
 
 def has_no_server(job):
-    server._MAX_RANKS = 1
+    peers._MAX_RANKS = {job.setting.device: 1}
     lines = []
     logging.getLogger("fastdp").addFilter(lambda record: lines.append(record.getMessage()))
     model, optimizer = job.start(AdamW)

@@ -1,6 +1,6 @@
 """Messages between ranks through the process group's key-value store, handled by a thread.
 
-This is for what cannot be a collective, because the other rank is not expecting it, or may be dead.
+A message stays there until it is read, so it outlives the rank that posted it.
 """
 
 import collections
@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 
 import torch.distributed as dist
+
+from fastdp.parallel.peers.private_group import own_connection
 
 
 class Channel:
@@ -24,7 +26,7 @@ class Channel:
         self._shared_store = store
         self._period = period
         self._stopping = threading.Event()
-        # By topic, the number of the next message to read, and of the next that may be free.
+        # By topic, the number of the next message to read, and of the next to post.
         self._unread: collections.Counter[str] = collections.Counter()
         self._unposted: collections.Counter[str] = collections.Counter()
 
@@ -45,18 +47,13 @@ class Channel:
         assert self._shared_store is not None
         return own_connection(self._shared_store)
 
-    def post(self, topic: str, text: str, *, unless_overtaken: bool = False) -> None:
-        """With `unless_overtaken`, drops the message if the topic has one that is still unread."""
-        number = max(self._unread[topic], self._unposted[topic])
-        # One atomic write, so a rank that is killed here leaves no gap in the numbers.
-        while self._store.compare_set(f"{topic}/{number}", "", text).decode() != text:
-            if unless_overtaken:
-                return
-            number += 1
-        self._unposted[topic] = number + 1
+    def post(self, topic: str, text: str) -> None:
+        """Only one rank may post under a topic."""
+        self._store.set(f"{topic}/{self._unposted[topic]}", text)
+        self._unposted[topic] += 1
 
     def read(self, topic: str, *, delete: bool = False) -> Iterator[bytes]:
-        """The new messages. Only a topic with one reader and one writer may `delete` them."""
+        """The new messages. Only a topic with one reader may `delete` them."""
         while self._store.check([key := f"{topic}/{self._unread[topic]}"]):
             self._unread[topic] += 1
             yield self._store.get(key)
@@ -67,14 +64,3 @@ class Channel:
         while self.poll():
             if self._stopping.wait(self._period):
                 return self.finish()
-
-
-def is_over_tcp(store: dist.Store) -> bool:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return isinstance(store, dist.TCPStore)
-
-
-def own_connection(store: dist.Store) -> dist.Store:
-    """For another thread: while one thread waits on a TCP connection, it blocks all others."""
-    return store.clone() if is_over_tcp(store) else store  # type: ignore[attr-defined]

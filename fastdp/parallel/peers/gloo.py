@@ -10,12 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastdp import _C
-from fastdp.errors import UnavailableError
-from fastdp.parallel.cluster.gloo_thread import GlooThread
-from fastdp.parallel.cluster.lifetime import keep_forever, spare_in_forks
-from fastdp.parallel.cluster.private_group import private_gloo_group
-from fastdp.parallel.cluster.ranks import Ranks
-from fastdp.parallel.cluster.waiting import Work
+from fastdp.parallel.peers.gloo_thread import GlooThread
+from fastdp.parallel.peers.lifetime import keep_forever, spare_in_forks
+from fastdp.parallel.peers.waiting import Waiter, Work
 from fastdp.tensors import TORCH_DTYPES, bytes_of
 
 # Below this, the time to start a transfer counts for more than the time on the link.
@@ -29,21 +26,18 @@ class GlooCommunicator:
     at a time. So here each rank exchanges its parts directly with every other.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
-        if ranks.waiter is None:
-            raise UnavailableError("the process group has no CPU back end; start it with 'gloo'")
-        self._waiter = ranks.waiter
-        self._gloo: Any = private_gloo_group(ranks)
+    def __init__(self, gloo: Any, waiter: Waiter) -> None:
+        self._gloo, self._waiter = gloo, waiter
         spare_in_forks(self)
-        self._rank, self._size = ranks.rank, ranks.size
+        self._rank, self._size = gloo.rank(), gloo.size()
         # Each rank starts with another, so that they do not all send to the same one.
         self._others = [(self._rank + k) % self._size for k in range(1, self._size)]
-        self._thread = GlooThread("fastdp-transfers", self._gloo)
+        self._thread = GlooThread(gloo)
         weakref.finalize(self, self._thread.stop)
         self._started: deque[tuple[Work, Callable[[], object] | None]] = deque()
 
     def _start(self, work: Work, then: Callable[[], object] | None = None) -> None:
-        self._waiter.note_started()
+        self._waiter.note_transfer()
         self._started.append((work, then))
 
     def _parts(self, data: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from fastdp import FastdpError
-from fastdp.parallel.cluster.torchrun import unused_part
+from fastdp.launch.torchrun import unused_part
 
 
 def attempt(store, number, late):

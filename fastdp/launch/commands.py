@@ -4,7 +4,6 @@ torchrun itself would not do: it turns every exit status into 1, answers signals
 place, and listens on all interfaces.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -12,18 +11,15 @@ import secrets
 import signal
 import socket
 import subprocess
-import time
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from fastdp.parallel.cluster import launch
+from fastdp.launch.supervisor import Supervisor
+from fastdp.launch.torchrun import LOOPBACK, rank_variables
 
 _HOST = "127.0.0.1"
-_POLL_SECONDS = 0.02
-# After a signal, one rank may still be saving a checkpoint when another has already ended.
-_GRACE_AFTER_SIGNAL_SECONDS = 30
 _FORWARDED = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2),
@@ -34,42 +30,25 @@ _PR_SET_PDEATHSIG = 1
 def run_ranks(command: Sequence[str], size: int) -> int:
     """Returns 0, or the return code of the first rank that fails, after ending the others.
 
-    For the main thread of a process that then exits: it takes over the signals, to pass them on.
+    For the main thread: it takes over the signals meanwhile, to pass them on.
     """
     listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    defaults = launch.LOOPBACK | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
+    defaults = LOOPBACK | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
     shared = defaults | dict(os.environ) | _store_variables(port)
     prepare = functools.partial(_die_with_parent, ctypes.CDLL(None), os.getpid())
-    ranks: list[subprocess.Popen[bytes]] = []
-    received: list[int] = []
-
-    def forward(number: int, _: object) -> None:
-        received.append(number)
-        # A terminal sends Ctrl-C to a script's children too.
-        send = os.killpg if number in (signal.SIGINT, signal.SIGQUIT) else os.kill
-        for rank in ranks:
-            with contextlib.suppress(ProcessLookupError):
-                if rank.returncode is None:
-                    send(rank.pid, number)
-
-    try:
+    with Supervisor() as supervisor:
         for rank in range(size):
-            variables = shared | launch.rank_variables(rank, size)
+            variables = shared | rank_variables(rank, size)
             # In a session of its own, a rank gets the terminal's Ctrl-C only once: from us.
-            ranks.append(
+            supervisor.ranks.append(
                 subprocess.Popen(command, env=variables, start_new_session=True, preexec_fn=prepare)
             )
-        for number in _FORWARDED:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, forward)
+        supervisor.forward(_FORWARDED)
         store = dist.TCPStore(
             _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
-            time.sleep(_POLL_SECONDS)
-    finally:
-        launch.end(ranks, _GRACE_AFTER_SIGNAL_SECONDS if received else launch.GRACE_SECONDS)
+        codes = supervisor.wait()
     del store  # only now, since the ranks need it to the end
     return next((code for code in codes if code), 0)
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fastdp
-from fastdp.parallel.cluster.launch import join_local_group
+from fastdp.launch.functions import join_local_group
 from tests.programs import ROOT
 from tests.ranks import run
 

@@ -1,4 +1,4 @@
-"""Starts one process per rank on this machine, and ends them all when one fails.
+"""Calls a function in one new process for each rank on this machine.
 
 torch.multiprocessing starts them, but its `spawn` does not supervise as we promise. It reports the
 first rank to exit, which is often not the first to fail. It misses a killed rank for as long as
@@ -9,7 +9,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -24,20 +23,12 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from fastdp.errors import TrainingError
-from fastdp.parallel.cluster.anonymous_file import AnonymousFile
-from fastdp.parallel.cluster.devices import backends_for, choose_devices
+from fastdp.launch.anonymous_file import AnonymousFile
+from fastdp.launch.devices import backends_for, choose_devices
+from fastdp.launch.supervisor import Supervisor
+from fastdp.launch.torchrun import LOOPBACK, rank_variables
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-GRACE_SECONDS = 2
-
-_POLL_SECONDS = 0.05
 _ORPHAN_SECONDS = 5
-
-
-def rank_variables(rank: int, size: int) -> dict[str, str]:
-    """The environment variables in which torchrun tells a process its place on one machine."""
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    return {name: str(value) for name, value in place.items()}
 
 
 def join_local_group(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
@@ -90,55 +81,32 @@ def _run_rank(
         dist.destroy_process_group()
 
 
-def _first_failure(ranks: Sequence[tuple[BaseProcess, Connection]]) -> str | None:
-    """Waits until all have succeeded or one has failed. Later failures only follow from it."""
-    while True:
-        # Exit codes first: a rank reports before it exits. They are polled, because a killed rank's
-        # workers keep its pipes open.
-        codes = [process.exitcode for process, _ in ranks]
-        failures = []
-        for rank, (code, (_, reports)) in enumerate(zip(codes, ranks, strict=True)):
-            try:
-                if reports.poll():
-                    failures.append(reports.recv())
-                    continue
-            except EOFError:
-                ranks[rank][0].join(_POLL_SECONDS)
-                code = ranks[rank][0].exitcode
-            if code:
-                how = (
-                    f"was killed by {signal.Signals(-code).name}"
-                    if code < 0
-                    else f"exited with code {code}"
-                )
-                failures.append((0.0, f"rank {rank} {how}"))
-        if failures:
-            return str(min(failures)[1])
-        if all(code == 0 for code in codes):
-            return None
-        time.sleep(_POLL_SECONDS)
+class _Rank:
+    """A process as the supervisor expects it, and the pipe on which it reports a failure."""
+
+    def __init__(self, process: BaseProcess, reports: Connection) -> None:
+        assert process.pid is not None
+        self.pid = process.pid
+        self.report: tuple[float, str] | None = None  # when it failed, and how
+        self._process, self._reports = process, reports
+
+    def poll(self) -> int | None:
+        code = self._process.exitcode  # first, since a rank reports before it exits
+        with contextlib.suppress(EOFError):
+            if self.report is None and self._reports.poll():
+                self.report = self._reports.recv()
+        return code
 
 
-def end(
-    processes: "Sequence[BaseProcess | subprocess.Popen[bytes]]", grace: float = GRACE_SECONDS
-) -> None:
-    """They get `grace` seconds to end by themselves, and as long again after SIGTERM."""
-
-    def is_running(process: "BaseProcess | subprocess.Popen[bytes]") -> bool:
-        return process.is_alive() if isinstance(process, BaseProcess) else process.poll() is None
-
-    def wait(seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while sum(map(is_running, processes)) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-
-    wait(grace)
-    for process in processes:
-        process.terminate()
-    wait(grace)
-    for process in processes:
-        process.kill()
-    wait(grace)
+def _first_failure(ranks: Sequence[_Rank], codes: Sequence[int | None]) -> str | None:
+    """Later failures only follow from it. One with no report came first: it had no time for one."""
+    for number, (rank, code) in enumerate(zip(ranks, codes, strict=True)):
+        if code and not rank.report:
+            if code < 0:
+                return f"rank {number} was killed by {signal.Signals(-code).name}"
+            return f"rank {number} exited with code {code}"
+    reports = [rank.report for rank in ranks if rank.report]
+    return min(reports)[1] if reports else None
 
 
 def spawn(
@@ -161,9 +129,8 @@ def spawn(
     """
     chosen = choose_devices(world_size, devices)
     context = torch.multiprocessing.get_context("spawn")
-    file = AnonymousFile()
-    ranks: list[tuple[BaseProcess, Connection]] = []
-    try:
+    ranks: list[_Rank] = []
+    with contextlib.closing(AnonymousFile()) as file, Supervisor() as supervisor:
         for rank in range(len(chosen)):
             reports, theirs = context.Pipe(duplex=False)
             process = context.Process(
@@ -171,10 +138,9 @@ def spawn(
             )
             process.start()
             theirs.close()
-            ranks.append((process, reports))
-        failure = _first_failure(ranks)
-    finally:
-        file.close()
-        end([process for process, _ in ranks])
+            ranks.append(_Rank(process, reports))
+            supervisor.ranks.append(ranks[-1])
+        supervisor.wait(lambda: any(rank.report for rank in ranks))
+        failure = _first_failure(ranks, [rank.poll() for rank in ranks])
     if failure:
         raise TrainingError(failure)

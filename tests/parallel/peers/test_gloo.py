@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import fastdp
 from fastdp import _C
-from fastdp.parallel.cluster.gloo import GlooCommunicator
-from fastdp.parallel.cluster.ranks import Ranks
+from fastdp.parallel.peers import Peers
+from fastdp.parallel.peers.gloo import GlooCommunicator
 from fastdp.tensors import NATIVE_DTYPES
 from tests.ranks import run
 
@@ -25,7 +25,8 @@ class Lent:
 
 
 def connect(timeout=60):
-    return GlooCommunicator(Ranks(None, torch.device("cpu"), timeout))
+    peers = connect.kept = Peers(None, torch.device("cpu"), timeout)
+    return GlooCommunicator(peers._private_gloo_group(timeout), peers._waiter)
 
 
 def exchanges(rank, size):

@@ -12,13 +12,11 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
-T = TypeVar("T")
-
-FOR_EVER = timedelta(days=3650)  # the caller has the deadline
+_FOR_EVER = timedelta(days=3650)  # the caller has the deadline
 _UNUSED_TAG = 1 << 16
 _PROBE_SECONDS = 1.0
 _SETTLE_SECONDS = 0.5
@@ -37,55 +35,56 @@ def is_connected(gloo: Any, other: int) -> bool:
     return True
 
 
-def disconnect(gloo: Any) -> None:
+def _disconnect(gloo: Any) -> None:
     """Closes every connection, which fails the waits on them here and on the other ranks."""
     for other in set(range(gloo.size())) - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):
             _probe(gloo, other).wait(timedelta(milliseconds=1))
 
 
-class Transfer(Generic[T]):
+class Transfer:
     """A job on the thread, with the methods of a collective's `Work`."""
 
-    def __init__(self, is_hopeless: Callable[[], bool]) -> None:
-        self.future: futures.Future[T] = futures.Future()
-        self._is_hopeless = is_hopeless
+    def __init__(self, peer_disconnected: Callable[[], bool]) -> None:
+        self._future: futures.Future[None] = futures.Future()
+        self._peer_disconnected = peer_disconnected
 
     def is_completed(self) -> bool:
-        return self.future.done()
+        return self._future.done()
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         """False if it is still under way. Raises what the job raised."""
-        if futures.wait([self.future], timeout.total_seconds()).done:
-            self.future.result()
+        if futures.wait([self._future], timeout.total_seconds()).done:
+            self._future.result()
             return True
-        if self._is_hopeless():
+        if self._peer_disconnected():
             with contextlib.suppress(futures.InvalidStateError):
-                self.future.set_exception(RuntimeError("a connection closed during a transfer"))
+                self._future.set_exception(RuntimeError("a connection closed during a transfer"))
         return False
 
-    def run(self, job: Callable[[], T]) -> None:
+    def run(self, job: Callable[[], None]) -> None:
         with contextlib.suppress(futures.InvalidStateError):
             try:
-                self.future.set_result(job())
+                job()
+                self._future.set_result(None)
             except Exception as error:
-                self.future.set_exception(error)
+                self._future.set_exception(error)
 
 
 class GlooThread:
     """Runs jobs that wait on one Gloo group, in order."""
 
-    def __init__(self, name: str, gloo: Any) -> None:
+    def __init__(self, gloo: Any) -> None:
         self._gloo = gloo
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._awaited: tuple[int, float] | None = None  # which rank, and since when
         self._probed = 0.0
         # Not an executor's thread, which Python would wait for at exit.
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = threading.Thread(target=self._run, name="fastdp-transfers", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[[], T]) -> Transfer[T]:
-        transfer: Transfer[T] = Transfer(self._is_hopeless)
+    def submit(self, job: Callable[[], None]) -> Transfer:
+        transfer = Transfer(self._peer_disconnected)
         self._jobs.put(functools.partial(transfer.run, job))
         return transfer
 
@@ -93,11 +92,11 @@ class GlooThread:
         """How a job waits for a send to that rank, or a receive from it."""
         self._awaited = other, time.monotonic()
         try:
-            work.wait(FOR_EVER)
+            work.wait(_FOR_EVER)
         finally:
             self._awaited = None
 
-    def _is_hopeless(self) -> bool:
+    def _peer_disconnected(self) -> bool:
         """Gloo does not fail a receive whose sender dies half way through the message."""
         if not self._thread.is_alive():
             return True
@@ -118,7 +117,7 @@ class GlooThread:
         if self._thread is not threading.current_thread():  # the garbage collector runs anywhere
             self._thread.join(_SETTLE_SECONDS)
             if self._thread.is_alive():
-                disconnect(self._gloo)
+                _disconnect(self._gloo)
                 self._thread.join(_SETTLE_SECONDS)
 
     def _run(self) -> None:

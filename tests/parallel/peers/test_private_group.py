@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import fastdp
-from tests.parallel.cluster.test_failures import die, meet_at_rank_0
+from tests.parallel.peers.test_failures import die, meet_at_rank_0
 from tests.ranks import run
 
 

@@ -1,1 +1,0 @@
-"""Starting ranks, their process groups, and noticing a rank that is lost."""
