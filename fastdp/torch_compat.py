@@ -1,6 +1,7 @@
 """Every private name of torch that fastdp uses, so that a new torch can break only this file."""
 
 import functools
+import inspect
 import operator
 import traceback
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._functorch import eager_transforms, vmap
+from torch.distributed.algorithms.join import Join
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -39,20 +40,15 @@ def accumulating_parameter() -> Tensor | None:
 
 
 will_backward_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
-version_of = operator.attrgetter("_version")
 
 # Tensors and their memory
 
 tensor_use_count = Tensor._use_count  # type: ignore[attr-defined]
 storage_handle = operator.attrgetter("_cdata")
 storage_use_count = torch._C._storage_Use_Count
-CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11 or older
-
-
-def move_storage(tensor: Tensor) -> None:
-    """Moves the tensor, and every other over its storage, to new memory. Needs CAN_MOVE_STORAGE."""
-    storage = tensor.untyped_storage()
-    storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
+# Exchanges all that torch knows of two tensors, such as memory, `.grad` and autograd's hooks.
+swap_tensor_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+make_reads_raise = torch._C._set_storage_access_error_msg  # and frees the tensor's memory
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -72,6 +68,7 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
 
 
 foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
@@ -87,13 +84,6 @@ tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
-# Where torch.func wraps its arguments, without asking their class.
-FUNCTORCH_ENTRIES = (
-    (vmap, "_add_batch_dim"),
-    (eager_transforms, "_wrap_for_grad"),
-    (eager_transforms, "_wrap_functional_tensor"),
-)
-
 _aten = torch.ops.aten
 FOREACH_NORM_OPS = (_aten._foreach_norm.Scalar,)
 FOREACH_MUL_OPS = _aten._foreach_mul_.Tensor, _aten._foreach_mul_.Scalar
@@ -105,6 +95,12 @@ UNSCALE_OPS = (_aten._amp_foreach_non_finite_check_and_unscale_.default,)
 def allow_in_foreach(subclass: type[Tensor]) -> None:
     """Lets clipping pass a whole list of them to one operator."""
     _foreach_utils._foreach_supported_types.append(subclass)
+
+
+def is_elementwise(op: Any) -> bool:
+    """For an in-place operator: whether each new element depends on the old one alone."""
+    is_marked = torch.Tag.pointwise in op.tags or op._schema.name.startswith("aten::_foreach_")
+    return is_marked or op in (_aten.zero_.default, _aten.fill_.Scalar)
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -139,9 +135,9 @@ def is_compiled(module: nn.Module) -> bool:
     return isinstance(module, torch._dynamo.OptimizedModule) or bool(module._compiled_call_impl)
 
 
-def make_known_to_torchscript(function: Callable[..., Any], name: str) -> None:
-    """As the aten operator of that name."""
-    torch.jit._builtins._register_builtin(function, f"aten::{name}")
+def stop_compiling(reason: str) -> NoReturn:
+    """While torch.compile traces a function: has it run that function uncompiled instead."""
+    raise torch._dynamo.exc.Unsupported(reason)
 
 
 # Modules and DDP
@@ -164,45 +160,82 @@ def names_ddp_ignores(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def set_active_ddp(wrapper: Any) -> None:
-    """While a wrapper is active, torch.compile splits graphs by its buckets."""
-    DistributedDataParallel._active_ddp_module = wrapper
-
-
 def is_join_enabled(wrapper: Any) -> bool:
     return bool(wrapper._join_config.enable)
 
 
-def override_ddp_internals(
-    subclass: Any, builtin_hooks: dict[Any, Any], refuse: Callable[[str], NoReturn]
-) -> None:
-    """For private methods that libraries call: hints become harmless, and the rest are refused."""
-    subclass._get_ddp_logging_data = lambda self: {}
-    subclass._register_builtin_comm_hook = lambda self, comm_hook_type: self.register_comm_hook(
-        self.process_group, builtin_hooks.get(comm_hook_type, comm_hook_type)
-    )
-    for name in (
-        "_set_static_graph",
-        "_set_ddp_runtime_logging_sample_rate",
-        "_set_ddp_sink_clone",
-        "_assign_modules_buffers",
-        "_check_reducer_finalized",
-    ):
-        setattr(subclass, name, lambda *_, **__: None)
-    for name in (
-        *("_register_buffer_comm_hook", "_register_fused_optim"),
-        *("_update_process_group", "_remove_autograd_hooks", "_set_sparse_metadata"),
-    ):
-        setattr(subclass, name, lambda *_, name=name, **__: refuse(name))
+def wait_in_join_with(wait: Callable[[Any, Any], None]) -> None:
+    """Has a rank that has run out of inputs call `wait(joinables, work)` before torch's own wait."""
+
+    def count_active_ranks(join: Any) -> float:
+        active = torch.zeros(1, device=join._device)
+        work = dist.all_reduce(active, group=join._process_group, async_op=True)
+        wait(join._joinables, work)
+        work.wait()  # type: ignore[union-attr]
+        return active.item()
+
+    Join._get_num_nonjoined_procs = count_active_ranks  # type: ignore[method-assign,assignment]
 
 
-def active_ddp() -> Any:
-    return DistributedDataParallel._active_ddp_module
+_DDP_ARGUMENTS = set(inspect.signature(DistributedDataParallel.__init__).parameters)
+# The method that makes DDP's reducer, at the end of its constructor and when it is unpickled.
+MAKE_REDUCER = "_ddp_init_helper"
 
 
-def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
-    (inputs,), (kwargs,) = _to_kwargs(inputs, kwargs, device, False)
-    return inputs, kwargs
+def construct_ddp(wrapper: Any, module: nn.Module, **arguments: Any) -> None:
+    """Runs DDP's constructor without its collectives, and without arguments that it is too old for."""
+    known = {name: value for name, value in arguments.items() if name in _DDP_ARGUMENTS}
+    DistributedDataParallel.__init__(wrapper, module, init_sync=False, **known)
+
+
+def is_constructed(wrapper: Any) -> bool:
+    """In MAKE_REDUCER: True if it is being unpickled."""
+    return "_comm_hooks" in vars(wrapper)
+
+
+def syncs_buffers(wrapper: Any) -> bool:
+    return bool(wrapper.broadcast_buffers)  # newer versions keep this name as a property
+
+
+def why_ddp_needs_its_reducer(wrapper: Any) -> str | None:
+    """If it has been asked for something that is built into torch's reducer."""
+    if wrapper.mixed_precision is not None:
+        return "it has mixed_precision"
+    if wrapper._delay_all_reduce_params:
+        return "it has delay_all_reduce_named_params"
+    if wrapper._use_python_reducer:
+        return 'optimize_ddp is "python_reducer"'
+    if any(hasattr(p, "_in_backward_optimizers") for p in wrapper._module_parameters):
+        return "its parameters have optimizers in backward"
+    return None
+
+
+def make_torchs_reducer(wrapper: Any, is_static: bool) -> None:
+    """Local."""
+    parameters, sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    DistributedDataParallel._ddp_init_helper(wrapper, parameters, sparse, names, is_static)
+    if wrapper.static_graph:
+        wrapper._static_graph_delay_allreduce_enqueued = False
+        wrapper.reducer._set_static_graph()
+        wrapper.logger._set_static_graph()
+
+
+def set_comm_hook(wrapper: Any, hook: Callable[..., Any]) -> None:
+    """Unlike register_comm_hook, this also works inside DDP's constructor."""
+    dist._register_comm_hook(wrapper.reducer, wrapper.process_group, hook)
+
+
+def skip_timed_passes(wrapper: Any) -> None:
+    """torch's reducer reads the GPU's clock in its first ten passes, which a capture forbids."""
+    for _ in range(11):
+        wrapper.reducer.prepare_for_forward()
+
+
+def move_inputs(wrapper: Any, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
+    device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+    moved = _to_kwargs(inputs, kwargs, device, wrapper.use_side_stream_for_tensor_copies)
+    return moved[0][0], moved[1][0]
 
 
 def is_graphed(module: nn.Module) -> bool:
@@ -216,6 +249,18 @@ def is_graphed(module: nn.Module) -> bool:
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def wait_for_collectives_in(result: Any) -> None:
+    """For what one of torch.distributed's operators has returned."""
+    for leaf in _pytree.tree_leaves(result):
+        if isinstance(leaf, torch.ScriptObject) and leaf._type().name() == "Work":  # type: ignore[attr-defined]
+            dist.Work.unbox(leaf).wait()
+
+
+def group_of_one() -> dist.ProcessGroup:
+    """For DDP's constructor in a process that has no group. It can run no collective."""
+    return dist.ProcessGroup(dist.HashStore(), 0, 1)
 
 
 def collectives_started(group: Any) -> int:
@@ -257,13 +302,8 @@ def intercept_data_loaders(
 
 # With this attribute true, a GradScaler leaves unscaling and skipping to the optimizer's `step`.
 HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
-# What the `step` of torch's optimizers calls on the optimizer, besides `step` itself.
-STEP_HELPERS = ("_init_group",)
-
-
-def is_stepped_in_backward(parameter: Tensor) -> bool:
-    """By torch.distributed.optim's _apply_optimizer_in_backward."""
-    return hasattr(parameter, "_in_backward_optimizers")
+# What the `step` of torch's SGD and Adam calls for each group, to list the tensors to update.
+LIST_GROUP = "_init_group"
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

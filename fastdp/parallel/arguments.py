@@ -1,7 +1,7 @@
 """Reads the arguments that the wrapper shares with DDP, and the optimizers that it is given."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,26 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastdp.errors import InputError
-from fastdp.parallel.optim.optimizer import is_adopted
-
-
-def refuse_unsupported(mixed_precision: Any, delayed: Any, delayed_hook: Any) -> None:
-    if mixed_precision is not None:
-        raise InputError(
-            "fastdp does not support DDP's mixed_precision. Use torch.autocast, or convert the "
-            "model to bfloat16, for which fastdp keeps fp32 masters."
-        )
-    if delayed is not None or delayed_hook is not None:
-        raise InputError(
-            "fastdp does not support delay_all_reduce_named_params and param_to_hook_all_reduce. "
-            "Leave them out: it learns when each gradient arrives."
-        )
-
-
-def refuse_ddp_internal(name: str) -> NoReturn:
-    raise InputError(
-        f"fastdp does not support DDP's private {name}(). Remove the call, or use torch's DDP."
-    )
+from fastdp.parallel.parameters import shared_parameters
+from fastdp.parallel.update.base import parameters_of
 
 
 def group_of(process_group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup | None:
@@ -39,7 +21,18 @@ def group_of(process_group: dist.ProcessGroup | None, device_mesh: Any) -> dist.
     return device_mesh.get_group(mesh_dim=0)  # type: ignore[no-any-return]
 
 
-def optimizer_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+def is_same_group(state: object, group: dist.ProcessGroup) -> bool:
+    """`state` is that of one of torch's comm hooks, for which None is the default group."""
+    if state is group or not dist.is_initialized():
+        return state in (None, group)
+    theirs: Any = dist.group.WORLD if state is None else state
+    ranks_of = dist.get_process_group_ranks
+    return isinstance(theirs, dist.ProcessGroup) and ranks_of(theirs) == ranks_of(group)
+
+
+def optimizer_list(
+    optimizer: Optimizer | Sequence[Optimizer] | None, model: nn.Module
+) -> list[Optimizer]:
     if optimizer is None:
         return []
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -49,11 +42,12 @@ def optimizer_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Op
                 f"optimizer is a {type(candidate).__name__}. Pass a torch.optim.Optimizer, or a "
                 "list of them."
             )
-        if is_adopted(candidate) or optimizers.count(candidate) > 1:
-            raise InputError(
-                "this optimizer is already fused. Call close() on its model first. To train two "
-                "models with one optimizer, put them in one nn.Module and fuse() that."
-            )
+    stepped = {p for each in optimizers for p in parameters_of(each)}  # type: ignore[arg-type]
+    if stepped and stepped.isdisjoint(model.parameters()):
+        raise InputError(
+            "none of the optimizer's parameters is in the model. Build the optimizer from "
+            "model.parameters(), after anything that replaces them."
+        )
     return optimizers  # type: ignore[return-value]
 
 
@@ -68,12 +62,16 @@ def device_of(
     device_ids: Sequence[int | str | torch.device] | None,
     output_device: int | torch.device | None,
 ) -> torch.device:
-    """DDP only records `output_device`: the outputs stay where the model is."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Call fuse(model, optimizer).")
-    first = next(model.parameters(), None)
+    first = next(iter(shared_parameters(model).values()), None)
     if first is None:
         raise InputError("the model has no parameters. Pass the nn.Module that holds them.")
+    if first.device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"the model is on {first.device}, but fastdp runs on CPUs and CUDA devices. Call "
+            "model.to(device) before fuse()."
+        )
     if device_ids and (not first.is_cuda or list(map(_gpu_named, device_ids)) != [first.device]):
         raise InputError(
             f"device_ids is {device_ids!r}, but the model is on {first.device}. Name the one GPU "

@@ -1,322 +1,502 @@
-"""What happens around one model's forward pass, backward pass and optimizer step."""
+"""What happens around one model's forward pass, backward pass and optimizer step.
+
+The backward pass averages the gradients, and knows no optimizer. The step is local: this class only
+finds the optimizer, gives it an update from the `update` package, and notes its settings for the
+ranks to compare in the next backward pass.
+"""
 
 import dataclasses
-import warnings
+import enum
 import weakref
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
-from fastdp.errors import FastdpError, TrainingError
-from fastdp.parallel import open_models
-from fastdp.parallel.averaging.allreduce import Allreduce
-from fastdp.parallel.averaging.averager import Averager
+from fastdp.parallel import open_models, validation
+from fastdp.parallel.backend import Backend
+from fastdp.parallel.backward import NextReduction, weakly
+from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.buffers import BufferSync
-from fastdp.parallel.gradients.hooks import BackwardHooks
-from fastdp.parallel.gradients.reducer import Reducer
-from fastdp.parallel.gradients.sharded_grad import ShardedGrad, whole
-from fastdp.parallel.optim.optimizer import AdoptedOptimizer
-from fastdp.parallel.optim.step import EarlyUpdate, broken_promise, run_step
+from fastdp.parallel.inheritance import Inheritance
+from fastdp.parallel.notices import Notices
 from fastdp.parallel.options import Options
+from fastdp.parallel.parameters import (
+    ParameterInfo,
+    list_parameters,
+    shared_buffers,
+    shared_parameters,
+)
 from fastdp.parallel.peers import Peers
-from fastdp.parallel.plan.backend import Backend
-from fastdp.parallel.plan.heap import keep_freed_memory
-from fastdp.parallel.plan.layout import Layout
-from fastdp.parallel.plan.parameters import ParameterInfo, shared_buffers, shared_parameters
-from fastdp.parallel.plan.replicas import ReplicaCheck
-from fastdp.parallel.planner import Planner
+from fastdp.parallel.plan import Plan
+from fastdp.parallel.update.adoption import adopt_locally
+from fastdp.parallel.update.base import Update, optimizers_inside, parameters_of, update_of
+from fastdp.parallel.watch import watch_structure
+from fastdp.tensors import norms_of, tensors_in
 
 # Enough that accumulation before the first step seldom looks like a script without an optimizer.
 _PASSES_BEFORE_NO_OPTIMIZER = 64
 
 
-class Observer(Protocol):
-    """Hears of each forward pass that records gradients."""
+class Adoption(enum.Enum):
+    """What an optimizer is to a model. The class of its `Update` says how it steps."""
 
-    def before_forward(self) -> None: ...
-    def after_forward(self, output: Any) -> None: ...
+    FOREIGN = "it has none of the model's parameters"
+    WRAPPER = "it holds an adopted optimizer, and is left as it is"
+    INNER = "it steps inside another optimizer's step, perhaps on this rank's share alone"
+    OWN = "it trains the model"
 
 
 class Coordinator:
-    observer: Observer | None = None
-    averager: Averager | None = None
+    """Lives from `fuse` until `close`, or until the script drops the wrapper."""
+
+    # None with a single rank, and once torch's reducer has taken over.
+    plan: Plan | None = None
+    buffers: BufferSync | None = None
+    # From join(): the state of optimizers that this rank had not seen by its end.
+    inheritance: Inheritance | None = None
+    # Hears of each forward pass that records gradients: before_forward(), after_forward(output).
+    observer: Any = None
 
     def __init__(
-        self,
-        module: nn.Module,
-        optimizers: Sequence[Optimizer],
-        device: torch.device,
-        options: Options,
-        ranks: Peers,
+        self, module: nn.Module, device: torch.device, options: Options, peers: Peers
     ) -> None:
-        """Collective."""
-        self.module = module
-        self.options = options
-        self.ranks = ranks
+        """Collective. Call `start` next."""
+        self.module, self.device, self.options, self.peers = module, device, options, peers
+        self.backend = self._new_backend()
+        self.notices = Notices(peers.rank)
         self.steps = self.fused_steps = self._reductions = 0
-        # Inside join(), once a rank has run out of inputs: steps are local, and nothing is sharded.
-        self.is_uneven = False
-        self.gradient_scale = 1.0
-        # The optimizers that took their first step then, and for each of them in turn what brings
-        # the ranks' states together, once it steps on all of them.
-        self.first_stepped_in_join: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.before_adoption: list[Callable[[Optimizer], None]] = []
+        self.is_handed_over = False
         # A static graph may give a weight two gradients in a pass, as it may under DDP.
-        self._may_repeat_gradients = options.static_graph
-        self._hooks = BackwardHooks(self)
-        self._replicas = ReplicaCheck(device)
-        self._early: EarlyUpdate | None = None
-        self._side_layout: Layout | None = None
-        self._exact_allreduce: Allreduce | None = None
+        self.may_repeat_gradients = False
+        # Inside join(), once a rank has run out of inputs: what multiplies each mean.
+        self._uneven_scale: float | None = None
+        self._adoptions: weakref.WeakKeyDictionary[Optimizer, Adoption]
+        self._adoptions = weakref.WeakKeyDictionary()
+        self._next = NextReduction()
+        self._on_output_gradient = weakly(self._enter_from_output)
+        self._on_end_of_backward = weakly(self._end_backward)
+        self._unregister: Callable[[], object] | None = None
 
-        hookable = list(filter(torch_compat.has_step_hooks, optimizers))
-        self.planner = planner = Planner(module, hookable, device, options, ranks, self._hooks)
-        self.backend = planner.backend
-        if options.averaging:
-            self.averager = Averager(module, device, options, ranks)
+    def _new_backend(self) -> Backend:
+        return Backend(self.peers, self.device, self.options)
+
+    def start(self, why_torchs_reducer: str | None) -> None:
+        """Collective. Afterwards, `is_handed_over` says whether the wrapper needs that reducer."""
+        module, options = self.module, self.options
+        parameters = list_parameters(module)
+        self._note_structure()
+        if self._check(parameters, why_torchs_reducer, is_first=True):
+            self.plan = self._new_plan(parameters)
+            if options.forward_sync_buffers and shared_buffers(module):
+                self.buffers = BufferSync(module, self.device, self.peers)
+            self.backend.announce(options.shards)
         if options.init_sync:
-            buffers = shared_buffers(module) if options.init_sync_buffers else {}
-            planner.broadcast([*shared_parameters(module).values(), *buffers.values()])
-        planner.weights.before_update()  # moves them into the transport's memory
-        self.buffers = None
-        if options.forward_sync_buffers and self.backend.ranks.size > 1:
-            self.buffers = BufferSync(module, device, ranks.rank)
-            planner.on_new_structure = self.buffers.find_buffers
-        for adopted in planner.optimizers:
-            self._install(adopted)
+            self.broadcast_model()
         self._unregister = open_models.register(self)
-        if device.type == "cpu" and self.backend.ranks.size > 1:
-            keep_freed_memory()
-        (self.averager or self).backend.announce()
-        planner.announce_limits()
-        for optimizer in optimizers:
-            if optimizer not in hookable:
-                planner.notices.wrapper(optimizer)
+        if options.overlap == "update" and not options.shards:
+            self.notices.log('without sharding, overlap="update" updates in step() as usual.')
+
+    def broadcast_model(self) -> None:
+        buffers = shared_buffers(self.module) if self.options.init_sync_buffers else {}
+        self._broadcast([*shared_parameters(self.module).values(), *buffers.values()])
 
     @property
-    def layout(self) -> Layout:
-        return self.planner.layout
+    def is_open(self) -> bool:
+        return self._unregister is not None
 
     @property
-    def reducer(self) -> Reducer:
-        return self.planner.reducer
+    def must_see_steps(self) -> bool:
+        """Whether a step that torch runs by itself would not be what the options ask for."""
+        return self.options.master_weights
 
-    @property
-    def optimizers(self) -> list[AdoptedOptimizer]:
-        return self.planner.optimizers
+    # The plan
 
-    @property
-    def overlap(self) -> str:
-        return self.options.overlap or ("reduce" if self.sends_during_backward else "none")
+    def _check(self, parameters: Sequence[ParameterInfo], why: str | None, is_first: bool) -> bool:
+        """Collective. Returns whether the engine is to average these."""
+        validation.require_alike(self.module, parameters, self.options, self.peers, is_first)
+        if self.backend.peers.size > 1:
+            found = validation.beyond_the_engine(self.module, parameters, self.device)
+            why = validation.first_on_any_rank(why or next(found, None), self.peers)
+        if why:
+            self.hand_over(why)
+        return not why and self.backend.peers.size > 1
 
-    @property
-    def sends_during_backward(self) -> bool:
-        if self.options.overlap not in (None, "forward"):
-            return self.options.overlap != "none"
-        if self._may_repeat_gradients:
+    def _new_plan(self, parameters: Sequence[ParameterInfo]) -> Plan:
+        return Plan(parameters, self.backend, self.options, weakly(self._on_first_gradient))
+
+    def _note_structure(self) -> None:
+        self._structure = watch_structure(self.module)
+        self._has_sync_batch_norm = any(
+            isinstance(m, nn.SyncBatchNorm) for m in self.module.modules()
+        )
+        if self.buffers:
+            self.buffers.find_buffers()
+
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        if self.plan:
+            self.plan.broadcast(tensors)
+        elif self.peers.size > 1:
+            overwrite_through(tensors, self.peers.broadcast)
+
+    def _needs_new_plan(self, plan: Plan, is_in_forward: bool) -> bool:
+        if plan.any_unfrozen() or self._has_converted_weights(plan):
+            return True
+        if not self._structure.changed():
             return False
-        # Two streams of collectives in one backward pass could interleave differently by rank.
-        return not (self.planner.has_sync_batch_norm or open_models.shares_its_group(self))
+        current = shared_parameters(self.module)
+        if list(map(id, current.values())) == list(plan.by_id):
+            self._note_structure()
+            return False
+        # Under torch.func.functional_call, other tensors stand in for the length of one call.
+        return not (is_in_forward and list(current) == [info.name for info in plan.parameters])
 
-    def consider(self, optimizer: Optimizer, has_closure: bool) -> None:
-        """Adopts an optimizer that is about to step, if it is this model's."""
-        if not self.planner.would_adopt(optimizer, has_closure):
-            return
-        if self.is_uneven:
-            self.first_stepped_in_join.add(optimizer)
-            return
-        self.require_idle()
-        if self._early:
-            self._early.require_stepped("another optimizer came between backward() and step()")
-        if self.before_adoption:
-            self.before_adoption.pop()(optimizer)
-        if adopted := self.planner.adopt(optimizer):
-            self._install(adopted)
+    def _has_converted_weights(self, plan: Plan) -> bool:
+        if not plan.table.take_moves():
+            return False
+        if not all(info.has_same_form() for info in plan.parameters):
+            return True
+        plan.attach_hooks()
+        return False
+
+    def replan(self) -> None:
+        """Collective. Changes nothing if the ranks refuse the new plan."""
+        old = self.plan
+        assert old is not None
+        old.engine.barrier(_C.Operation.NEW_PLAN, self.backend.stream())
+        parameters = list_parameters(self.module, {id(info.parameter) for info in old.averaged})
+        current = {id(info.parameter) for info in parameters}
+        stepped = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
+        if gone := [i.name for key, i in old.by_id.items() if key in stepped - current]:
+            self.notices.warn(
+                f"parameter '{gone[0]}' was replaced or removed after the model was wrapped, but "
+                "an optimizer still has the old one. Change weights in place (load_state_dict "
+                "without assign=True), or build a new optimizer."
+            )
+        if self._check(parameters, None, is_first=False):
+            self._replace_plan(parameters)
+        self._note_structure()
+        self._broadcast(i.parameter for i in parameters if id(i.parameter) not in old.by_id)
+
+    def _replace_plan(self, parameters: Sequence[ParameterInfo]) -> None:
+        self._release_plan()  # first, so that its memory serves the new one
+        self.plan = self._new_plan(parameters)
+
+    def _release_plan(self) -> None:
+        if self.plan:
+            self.plan.release()
+        self.plan = None
 
     def compress(self, compress: str | None) -> None:
         """Collective: changes that option."""
-        options = dataclasses.replace(self.options, compress=compress)
-        if options == self.options:
-            return
-        self.require_idle()
-        if self._early:
-            self._early.require_stepped("a comm hook came between backward() and step()")
-        self.planner.replan_with(options)
-        self.options = options
+        earlier, self.options = self.options, dataclasses.replace(self.options, compress=compress)
+        if self.plan and self.options != earlier:
+            self._require_idle(self.plan)
+            self.replan()
 
-    def _install(self, adopted: AdoptedOptimizer) -> None:
-        adopted.install(self.step)
-        if self.averager:
-            self.averager.install(adopted)
+    def hand_over(self, reason: str) -> None:
+        """Local: from now on torch's reducer averages the gradients."""
+        if self.plan:
+            self._require_idle(self.plan)
+        self._release_plan()
+        self.buffers, self.is_handed_over = None, True
+        self.notices.log(
+            f"torch's reducer averages the gradients of this {type(self.module).__name__}, as "
+            f"under DDP, because {reason}. The optimizer's update stays fused where it can be."
+        )
 
-    def require_idle(self) -> None:
-        engine = self.layout.engine
-        if engine.in_backward:
-            engine.fail(
+    def awaited_outputs(self) -> list[Tensor] | None:
+        """Those of the forward pass whose gradients are yet to be averaged, if there is one."""
+        outputs = (reference() for reference in self._next.outputs)
+        return [t for t in outputs if t is not None] if self._next.is_expected else None
+
+    def _require_idle(self, plan: Plan) -> None:
+        if plan.engine.in_backward:
+            plan.engine.fail(
                 "an earlier backward() was interrupted after its gradients had begun to leave. "
                 "Call close() and fuse() again on every rank."
             )
-        engine.check()
+        plan.engine.check()
 
-    def _refresh(self, optimizers: Sequence[AdoptedOptimizer]) -> None:
-        self.require_idle()
-        self._hooks.reset()
-        self.backend.follow_torch_threads()
-        self.planner.refresh(optimizers, self.is_uneven)
+    # The forward pass
 
-    def before_forward(self, synchronise: bool, is_compiled: bool) -> None:
-        """Communicates only for a pass that trains, so that one rank may evaluate alone."""
-        if torch_compat.in_backward():  # the whole model is under activation checkpointing
-            return
-        for adopted in self.optimizers:
-            adopted.abandon_step()
+    def before_forward(self, synchronises: bool, is_compiled: bool) -> None:
+        """Local, unless the pass is to be averaged and the model has changed."""
+        for update in self.updates():
+            update.abandon_step()
         self.backend.native_device.check()  # a GPU may have failed since the last call
-        if self.planner.pending and (is_compiled or self.planner.has_compiled_part):
-            self.planner.notices.compiled_forward_waits()
-            self.planner.wait_for_weights()
-        with_gradients = torch.is_grad_enabled()
-        if with_gradients:
-            if self.observer:
-                self.observer.before_forward()
-            self._refresh(self.optimizers if self.options.overlap == "update" else ())
-        if self.buffers and self.buffers.is_enabled and with_gradients and self.module.training:
-            self.buffers.before_training(self._buffer_layout(), synchronise)
-        else:
-            self.align_buffers()
+        if not torch.is_grad_enabled():
+            return
+        if self.observer:
+            self.observer.before_forward()
+        if plan := self.plan:
+            self._require_idle(plan)
+            self._next.unqueue()
+            if synchronises and self._uneven_scale is None and self._needs_new_plan(plan, True):
+                self.replan()
 
-    def _buffer_layout(self) -> Layout:
-        """Buffers are needed at once, so they must not queue behind weights that are pending."""
-        if self.planner.pending is None or not (self.buffers and self.buffers.has_any()):
-            return self.layout
-        if self._side_layout is None:
-            backend = Backend(self.ranks, self.backend.device, self.options, "buffers")
-            self._side_layout = Layout([], backend, may_shard=False)
-        return self._side_layout
+    def sync_buffers(self, is_wanted: bool, synchronises: bool) -> None:
+        """`is_wanted` says that DDP would broadcast them before this forward pass."""
+        if self.buffers and self.plan:
+            is_training = torch.is_grad_enabled() and self.module.training
+            self.buffers.before_forward(self._buffer_engine(), is_wanted, is_training)
+            if is_training:
+                self.buffers.is_broadcast_due = synchronises
 
-    def align_buffers(self) -> None:
-        """Local: takes rank 0's buffers as of the last backward pass."""
-        if self.buffers:
-            self.buffers.before_evaluation()
+    def broadcast_buffers(self) -> None:
+        """Collective: for a loop that evaluates the plain model."""
+        if self.buffers and self.plan:
+            self.buffers.broadcast(self._buffer_engine())
 
-    def after_forward(self, output: Any, synchronise: bool) -> None:
+    def _buffer_engine(self) -> _C.Engine:
+        assert self.plan is not None
+        return self.plan.engine
+
+    def after_forward(self, output: Any, synchronises: bool) -> None:
+        """Of a pass that records gradients."""
         # First, so that its hooks on the output, and the callbacks they queue, run before ours.
         if self.observer and not torch_compat.in_backward():
             self.observer.after_forward(output)
-        self.expect_backward(output, synchronise)
+        self.expect_backward(output, synchronises)
 
-    def expect_backward(self, output: Any, synchronise: bool) -> None:
-        self._hooks.after_forward(output, synchronise, self.planner.weights.any_trainable())
+    def expect_backward(self, output: Any, synchronises: bool) -> None:
+        if self.plan:
+            outputs = [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+            self._next.note_forward(outputs, synchronises, self.plan.table.had_unused)
+            for tensor in outputs if synchronises else ():
+                tensor.register_hook(self._on_output_gradient)
+            if not (self._next.is_queued or self.plan.engine.in_backward):
+                self.plan.table.reset()  # it may have declined an earlier backward pass
 
-    def begin_reduction(self) -> None:
-        self.planner.wait_for_weights()
-        if self.options.overlap != "update" or self.is_uneven:
-            overlap = _C.Overlap.REDUCE if self.sends_during_backward else _C.Overlap.NONE
-            self.reducer.begin(overlap, _C.Step())
-            return
-        if self._early:
-            self._early.require_stepped(
-                "a second backward() came before optimizer.step(). Accumulate under no_sync()"
-            )
-        weights = self.planner.weights
-        if moved := weights.moved():
-            raise broken_promise(f"'{moved[0].name}' has moved since the forward pass")
-        weights.before_update()
-        self._early = EarlyUpdate(self.optimizers, self.reducer)
-        self.reducer.begin(_C.Overlap.UPDATE, self._early.step)
+    # The backward pass
 
-    def finish_reduction(self) -> None:
-        self.reducer.finish(self.buffers.take_snapshot() if self.buffers else None)
-        self._hooks.reduction_ended()
-        if self._early and self._early.reduction_ended():
-            self.planner.weights.after_update()
-        if self.gradient_scale != 1:
-            grads = (info.parameter.grad for info in self.layout.averaged)
-            torch_compat.foreach_mul_([g.data for g in grads if g is not None], self.gradient_scale)
-        if self._may_repeat_gradients and not self._reductions:
-            self._may_repeat_gradients = self.layout.engine.had_second_gradient
+    def _enter_backward(self, plan: Plan) -> bool:
+        """False if this pass has been entered already."""
+        if self._next.is_queued:
+            return False
+        self._require_idle(plan)
+        plan.table.reset()
+        self._next.queue(self._on_end_of_backward)
+        return True
+
+    def _enter_from_output(self) -> None:
+        plan = self.plan
+        if plan and self._enter_backward(plan) and torch_compat.backward_accumulates():
+            self._next.is_due = self._next.is_expected and plan.any_trainable()
+            if self._next.is_expected and self._next.graphs_are_complete:
+                plan.table.find_absent()
+
+    def _on_first_gradient(self) -> bool:
+        """Returns whether it has begun a reduction."""
+        if self.plan and (self._next.is_expected or self._next.is_queued):
+            self._enter_backward(self.plan)
+            self._begin_reduction(self.plan, self.sends_during_backward)
+            return True
+        self._next.has_local_gradients = True
+        return False
+
+    def _end_backward(self) -> None:
+        was_due, plan = self._next.unqueue(), self.plan
+        if plan and was_due and not plan.engine.in_backward:
+            self._begin_reduction(plan, overlaps=False)
+        if plan and plan.engine.in_backward:  # autograd.grad(), for one, fires no parameter's hook
+            self._finish_reduction(plan)
+            if self._uneven_scale is None and self._structure.changed():
+                self._average_replacements(plan)
+
+    def _average_replacements(self, plan: Plan) -> None:
+        """Parameters that were replaced for good look like functional_call's until now."""
+        if self._needs_new_plan(plan, is_in_forward=False):
+            self.replan()
+            self.average_now()
+
+    @property
+    def sends_during_backward(self) -> bool:
+        if self.options.overlap in ("none", "reduce"):
+            return self.options.overlap == "reduce"
+        # CPUs that share memory do the averaging themselves, so it would only interrupt the pass.
+        return not (self.backend.in_shared_memory or self._why_no_overlap())
+
+    def _why_no_overlap(self) -> str | None:
+        if self.may_repeat_gradients:
+            return "its static graph may give a weight two gradients in a pass"
+        # Two streams of collectives in one backward pass could interleave differently by rank.
+        if self._has_sync_batch_norm:
+            return "it has SyncBatchNorm"
+        others = (other for other in open_models.all_open() if other is not self)
+        if any(other.peers.group is self.peers.group for other in others):
+            return "another model is wrapped on the same process group"
+        return None
+
+    def _begin_reduction(self, plan: Plan, overlaps: bool) -> None:
+        self._announce_reduction()
+        step = _C.Step()
+        step.is_unchecked = self._uneven_scale is not None
+        plan.begin_reduction(_C.Overlap.REDUCE if overlaps else _C.Overlap.NONE, step)
+
+    def _announce_reduction(self) -> None:
+        self.backend.follow_torch_threads()
+        self.peers.note_exchange()
+        if self.buffers:
+            self.buffers.evaluations.end_round()
+
+    def _finish_reduction(self, plan: Plan) -> None:
+        plan.finish_reduction()
+        self._next = NextReduction()
+        if self.buffers:
+            self.buffers.is_broadcast_due = True
+            self.buffers.evaluations.forget_earlier_rounds()
+        if self._uneven_scale not in (None, 1):
+            grads = (info.parameter.grad for info in plan.averaged)
+            torch_compat.foreach_mul_([g.data for g in grads if g is not None], self._uneven_scale)
+        if self.may_repeat_gradients:
+            self.may_repeat_gradients = plan.engine.had_second_gradient
         self._reductions += 1
-        if self._reductions == _PASSES_BEFORE_NO_OPTIMIZER and not self.optimizers:
-            self.planner.notices.no_optimizer(self._reductions)
+        if self._reductions == _PASSES_BEFORE_NO_OPTIMIZER and not self.steps:
+            self.notices.log(
+                f"no torch.optim.Optimizer has been seen to step on this model in "
+                f"{self._reductions} backward passes, so its update is not fused."
+            )
+        if drift := plan.engine.take_drift():
+            self.notices.warn(f"{drift} Training goes on, as under DDP.", key="drift")
 
     def average_now(self) -> None:
-        """A reduction outside backward, of whatever is in `.grad`."""
-        self.planner.wait_for_weights()
-        self.reducer.begin(_C.Overlap.NONE, _C.Step())
-        self.finish_reduction()
+        """Collective: a reduction outside backward, of whatever is in `.grad`."""
+        if plan := self.plan:
+            self._begin_reduction(plan, overlaps=False)
+            self._finish_reduction(plan)
 
-    def step(self, adopted: AdoptedOptimizer) -> None:
-        if torch_compat.in_backward() and self.layout.engine.in_backward:
-            raise TrainingError(
-                "optimizer.step() was called during backward(). Call it afterwards; "
-                'overlap="update" is the way to update during backward.'
+    # Uneven inputs
+
+    def go_on_unevenly(self, scale: float) -> None:
+        """Collective: some ranks have run out of inputs, and send zeros. `scale` is for the mean."""
+        self._uneven_scale = scale
+
+    def go_on_evenly(self) -> None:
+        """Collective."""
+        self._uneven_scale = None
+
+    # The step
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [each for each, kind in self._adoptions.items() if kind is Adoption.OWN]
+
+    def updates(self) -> list[Update]:
+        kinds = Adoption.OWN, Adoption.INNER
+        found = (update_of(each) for each, kind in self._adoptions.items() if kind in kinds)
+        return [update for update in found if update]
+
+    def adopt(self, optimizer: Optimizer, is_inner: bool = False) -> Adoption:
+        if set(shared_parameters(self.module).values()).isdisjoint(parameters_of(optimizer)):
+            kind = Adoption.FOREIGN
+        elif not torch_compat.has_step_hooks(optimizer):
+            kind = Adoption.WRAPPER
+            self.notices.log(
+                f"{type(optimizer).__name__} does not call Optimizer.__init__, so it is left as it "
+                "is. An optimizer that it wraps is adopted when that one steps."
             )
-        self.planner.wait_for_weights()
-        self._refresh(self.optimizers)
-        was_early = self._early is not None and self._early.confirm(adopted)
-        self._average_what_is_local()
-        replicas = None if self.is_uneven else self._replicas
-        planner = self.planner
-        run_step(adopted, self.reducer, planner.weights, replicas, was_early, planner.pending)
-        self.steps += 1
-        self.fused_steps += adopted.rule is not None
+        elif any(map(update_of, optimizers_inside(optimizer))):
+            kind = Adoption.WRAPPER
+        else:
+            kind = Adoption.INNER if is_inner else Adoption.OWN
+            if self.inheritance:
+                self.inheritance.give_to(optimizer)
+            for limit in self._give_update(optimizer, kind).limits():
+                self.notices.log(limit)
+        self._adoptions[optimizer] = kind
+        return kind
+
+    def _give_update(self, optimizer: Optimizer, kind: Adoption) -> Update:
+        backend = self.backend
+        return adopt_locally(optimizer, self.options.master_weights, (self.device, backend.native_device))
+
+    def before_load(self, optimizer: Optimizer) -> None:
+        """Local, for any optimizer of the process."""
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """For any optimizer of the process."""
+        kind = self._adoptions.get(optimizer)
+        # Another model's close() may have made it plain.
+        if kind is None or (kind in (Adoption.OWN, Adoption.INNER) and not update_of(optimizer)):
+            self.adopt(optimizer, is_inner=torch_compat.steps_in_progress() > 1)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        kind, update = self._adoptions.get(optimizer), update_of(optimizer)
+        if kind not in (Adoption.OWN, Adoption.INNER) or not update or update.is_stepping:
+            return
+        self.fused_steps += update.was_fused
+        if update.why_not_fused:
+            self.notices.log(update.why_not_fused, key=f"{type(optimizer)} is not fused")
+        if kind is Adoption.OWN:
+            self.steps += 1
+            self._note_step(update)
+
+    def _note_step(self, update: Update) -> None:
+        if not self.plan or self._uneven_scale is not None:
+            return
+        self.plan.engine.note_step(*update.summary(self.plan.by_id.keys()))
+        is_unexplained = self._next.has_local_gradients and not self._next.is_put_off
+        self._next.has_local_gradients = False
+        if is_unexplained and not self.models_sharing_parameters():
+            self.notices.warn(
+                "optimizer.step() has used gradients that were not averaged, as it would under "
+                "DDP: their forward pass did not go through the wrapper. To average them, call "
+                "the wrapper and not its .module."
+            )
+
+    def models_sharing_parameters(self) -> "list[Coordinator]":
+        return [other for other in models_over(self.module) if other is not self]
 
     def weight_norms(self, parameters: Sequence[Tensor]) -> Tensor:
-        """Collective, once between backward() and step()."""
-        self._refresh(self.optimizers)
-        self._average_what_is_local()
-        self.planner.weights.before_update()
-        return self.reducer.shards.weight_norms([self.layout.by_id[id(p)] for p in parameters])
-
-    def _average_what_is_local(self) -> None:
-        if self._hooks.unreduced and self.backend.ranks.size > 1 and self._has_gradients():
-            self.planner.notices.not_averaged()
-            self.average_now()
-            self.align_buffers()  # no forward pass may come through the wrapper to do it
-        elif assigned := self.reducer.assigned():
-            if self.options.compress:
-                self._average_uncompressed(assigned)
-            else:
-                self.average_now()
-
-    def _average_uncompressed(self, infos: Sequence[ParameterInfo]) -> None:
-        """A second reduction would round every gradient again, and fp16 loses unscaled ones."""
-        which = zlib.crc32(repr([info.index for info in infos]).encode())
-        self.layout.engine.barrier(_C.Operation.ASSIGNED, self.layout.stream(), which)
-        operands = []
-        for info in infos:
-            assert info.parameter.grad is not None
-            info.parameter.grad = grad = whole(info.parameter.grad)
-            operands.append((grad.data, info.weight))
-        self._exact_allreduce = self._exact_allreduce or Allreduce(self.backend)
-        self._exact_allreduce.average(operands, "assigned gradients")
-        self.reducer.take_as_averaged()
-
-    def _has_gradients(self) -> bool:
-        return any(info.parameter.grad is not None for info in self.layout.averaged)
+        """Their 2-norms. Call it on every rank, between backward() and step()."""
+        return norms_of([parameter.data for parameter in parameters])
 
     def end_period(self) -> None:
         """Collective under averaging, and else nothing."""
-        if self.averager:
-            self._refresh(self.optimizers)
-            self.averager.average(self.optimizers)
+
+    # Reports, and the end
+
+    def stats(self) -> dict[str, Any]:
+        overlap = "reduce" if self.plan and self.sends_during_backward else "none"
+        return {
+            "rank": self.peers.rank,
+            "world_size": self.peers.size,
+            "transport": "torch" if self.is_handed_over else self.backend.transport,
+            "shard": False,
+            "overlap": overlap,
+            "compress": self.options.compress,
+            "buckets": len(self.plan.layout.buckets) if self.plan else 0,
+            "bucket_bytes": self.plan.transport.bytes if self.plan else 0,
+            "steps": self.steps,
+            "fused_steps": self.fused_steps,
+            "averages": 0,
+            "gathers": 0,
+            "sharded_state_bytes": 0,
+        }
 
     def close(self) -> None:
-        """Collective unless the transport is one-sided or nothing is sharded or averaged."""
-        if self.layout.engine.in_backward:  # releases the other ranks, and a GPU's gradients
-            self.layout.engine.fail("the model was closed after a backward() that was interrupted")
-        try:
-            if self.averager and any(self.averager.steps.values()):
-                self.end_period()
-            self.planner.release()
-        except FastdpError as error:
-            warnings.warn(f"close() could not recover everything: {error}", stacklevel=3)
-            for info in self.layout.averaged:
-                if isinstance(info.parameter.grad, ShardedGrad):
-                    info.parameter.grad = None
-        self.planner.close()
-        self._unregister()
+        if self.plan and self.plan.engine.in_backward:  # releases the other ranks
+            self.plan.engine.fail("the model was closed after a backward() that was interrupted")
+        self._release_plan()
+        for update in self.updates():
+            update.uninstall()
+        self._adoptions.clear()
+        self.buffers = None
+        unregister, self._unregister = self._unregister, None
+        if unregister:
+            unregister()
+        self.peers.close()
+
+
+def models_over(module: nn.Module) -> list[Coordinator]:
+    """The open ones that have any of its parameters."""
+    ours = set(shared_parameters(module).values())
+    return [
+        model
+        for model in open_models.all_open()
+        if not ours.isdisjoint(shared_parameters(model.module).values())
+    ]

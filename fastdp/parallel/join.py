@@ -1,133 +1,98 @@
 """Uneven inputs: a rank that has run out sends zeros until the others have too, as under DDP.
 
-That rank no longer runs the script, so it cannot know of the others' clipping, schedules or skipped
-steps. Therefore nothing is sharded from the moment that one rank joins until all have. Then every
-rank takes the weights, buffers and optimizer state of one that joined last.
+Then every rank takes the weights, buffers, gradients and optimizer state of one that joined last.
 """
 
 import functools
-import io
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.algorithms.join import JoinHook
 
+from fastdp import torch_compat
 from fastdp.errors import InputError
+from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.coordinator import Coordinator
-from fastdp.parallel.gradients.shards import read_average
-from fastdp.parallel.optim.optimizer import parameters_of
-from fastdp.parallel.peers import Peers
-from fastdp.parallel.plan.broadcast import overwrite_through
-from fastdp.parallel.plan.parameters import shared_buffers, shared_parameters
+from fastdp.parallel.inheritance import Inheritance
+from fastdp.parallel.parameters import shared_buffers, shared_parameters
+
+
+@functools.cache
+def _give_join_a_deadline() -> None:
+    """A rank that has run out waits inside torch, before any hook runs."""
+
+    def wait(joinables: list[Any], work: Any) -> None:
+        hooks = (vars(joinable).get("_uneven_inputs") for joinable in joinables)
+        if hook := next(filter(None, hooks), None):
+            hook.peers.wait(work)
+
+    torch_compat.wait_in_join_with(wait)
 
 
 class UnevenInputs(JoinHook):
     def __init__(self, coordinator: Coordinator, divide_by_initial_world_size: bool) -> None:
-        if coordinator.averager:
+        if coordinator.options.averaging:
             raise InputError(
                 "join() cannot be used with averaging. Give every rank the same number of batches, "
                 "as DistributedSampler does."
             )
-        self._coordinator = coordinator
-        self._ranks = coordinator.ranks
-        if coordinator.buffers:
-            coordinator.buffers.forget_snapshot()
-        self._divides_by_all = divide_by_initial_world_size
+        _give_join_a_deadline()
+        self.peers = coordinator.peers
         self.has_ended = False
+        self._coordinator = coordinator
+        self._divides_by_all = divide_by_initial_world_size
+        self._is_uneven = False
 
-    def before_forward(self, synchronises: bool) -> None:
+    def before_forward(self, synchronises: bool, wants_buffers: bool) -> None:
         """On a rank that still has inputs."""
-        self._meet(True, synchronises)
+        self._meet(True, synchronises, wants_buffers)
 
     def main_hook(self) -> None:
         """On a rank that has run out, once for each forward pass of the others."""
-        coordinator = self._coordinator
-        if self._meet(False, False):
-            parameters = [info.parameter for info in coordinator.layout.averaged]
+        if self._meet(False, False, False):
+            parameters = shared_parameters(self._coordinator.module).values()
             # As under DDP they stay: a joined ZeroRedundancyOptimizer goes on reading them.
             grads = [parameter.grad for parameter in parameters]
             for parameter in parameters:
                 parameter.grad = None
-            coordinator.average_now()
+            self._coordinator.average_now()
             for parameter, grad in zip(parameters, grads, strict=True):
                 parameter.grad = grad
 
-    def _meet(self, is_active: bool, synchronises: bool) -> bool:
+    def _meet(self, is_active: bool, synchronises: bool, wants_buffers: bool) -> bool:
         """Collective. Returns whether a reduction follows."""
-        coordinator = self._coordinator
-        flags = torch.stack(self._ranks.all_gather(torch.tensor([is_active, synchronises]).int()))
+        coordinator, size = self._coordinator, self.peers.size
+        ours = torch.tensor([is_active, synchronises, wants_buffers], dtype=torch.int32, device="cpu")
+        flags = torch.stack(self.peers.all_gather(ours))
         active = flags[:, 0].nonzero().flatten().tolist()
-        reduces = bool(flags[:, 1].any())
-        if len(active) < self._ranks.size and not coordinator.is_uneven:
-            self._stop_sharding()
-        coordinator.gradient_scale = 1 if self._divides_by_all else self._ranks.size / len(active)
-        if buffers := coordinator.buffers:
-            buffers.is_enabled = False  # since rank 0 may be one that has run out
-            if buffers.is_due:
-                self._broadcast(shared_buffers(coordinator.module).values(), active[-1])
-            buffers.is_due = reduces
-        return reduces
-
-    def _stop_sharding(self) -> None:
-        coordinator, layout = self._coordinator, self._coordinator.layout
-        if layout.sharded:
-            coordinator.planner.notices.unsharded_in_join()
-            # Only some ranks may have cleared their gradients, and all must help to gather them.
-            for bucket in layout.buckets:
-                read_average(layout, layout.parameters[bucket.parameters[0]])
-        coordinator.planner.allow_sharding(False)
-        coordinator.is_uneven = True
+        if len(active) < size:
+            self._is_uneven = True
+            coordinator.go_on_unevenly(1 if self._divides_by_all else size / len(active))
+        if flags[:, 2].any():  # not from rank 0, which may have run out
+            self._broadcast(shared_buffers(coordinator.module).values(), active[-1])
+        return bool(flags[:, 1].any())
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        coordinator, self.has_ended = self._coordinator, True
-        ours = torch.tensor([is_last_joiner, len(coordinator.first_stepped_in_join)])
-        flags = self._ranks.all_gather(ours)
-        source = max(rank for rank, flag in enumerate(flags) if flag[0])
-        coordinator.first_stepped_in_join.clear()
-        catch_up = functools.partial(_broadcast_optimizer, self._ranks, coordinator.module, source)
-        coordinator.before_adoption = [catch_up] * int(flags[source][1])
+        coordinator, module, self.has_ended = self._coordinator, self._coordinator.module, True
+        are_last = self.peers.all_gather_json(is_last_joiner)
+        source = max(rank for rank, is_last in enumerate(are_last) if is_last)
         if coordinator.buffers:
-            self._broadcast(shared_buffers(coordinator.module).values(), source)
-        if not coordinator.is_uneven:
+            self._broadcast(shared_buffers(module).values(), source)
+            coordinator.buffers.is_broadcast_due = True
+        if not self._is_uneven:
             return
-        self._broadcast(shared_parameters(coordinator.module).values(), source)
-        for adopted in coordinator.optimizers:
-            catch_up(adopted.optimizer)
-        for info in coordinator.layout.averaged:  # those of the ranks that ran out are old
-            info.parameter.grad = None
-        coordinator.is_uneven, coordinator.gradient_scale = False, 1
-        coordinator.planner.allow_sharding(True)
+        parameters = list(shared_parameters(module).values())
+        have_grads = self.peers.all_gather_json([p.grad is not None for p in parameters])[source]
+        for parameter, has_grad in zip(parameters, have_grads, strict=True):
+            if not has_grad or parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter) if has_grad else None
+        self._broadcast([*parameters, *(p.grad for p in parameters if p.grad is not None)], source)
+        coordinator.inheritance = Inheritance(module, coordinator.optimizers, self.peers, source)
+        for optimizer in coordinator.optimizers:
+            coordinator.inheritance.give_to(optimizer)
+        coordinator.go_on_evenly()
 
     def _broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
-        overwrite_through(tensors, lambda packed: self._ranks.broadcast(packed, source))
-
-
-def _broadcast_optimizer(
-    ranks: Peers, module: nn.Module, source: int, optimizer: torch.optim.Optimizer
-) -> None:
-    """DDP leaves the early ranks' state behind, so that their weights drift apart later."""
-    in_model = set(shared_parameters(module).values())
-    shared = [p for p in parameters_of(optimizer) if p in in_model]
-    saved = io.BytesIO()
-    if ranks.rank == source:
-        entries = [optimizer.state.get(p) for p in shared]
-        groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-        torch.save((entries, groups), saved)
-    size = int(ranks.all_gather(torch.tensor([saved.tell()]))[source])
-    data = bytearray(saved.getvalue().ljust(size))
-    ranks.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
-    if ranks.rank == source:
-        return
-
-    def onto_our_gpu(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" else storage.to(device=shared[0].device)
-
-    entries, groups = torch.load(io.BytesIO(data), onto_our_gpu, weights_only=False)
-    for parameter, entry in zip(shared, entries, strict=True):
-        optimizer.state.pop(parameter, None)
-        if entry is not None:
-            optimizer.state[parameter] = entry
-    for group, settings in zip(optimizer.param_groups, groups, strict=True):
-        group.update(settings)
+        overwrite_through(tensors, lambda packed: self.peers.broadcast(packed, source))

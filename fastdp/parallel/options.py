@@ -25,10 +25,10 @@ def _require_positive(name: str, value: object, unit: str) -> float:
     return float(value)
 
 
-def timeout_seconds(timeout: float | timedelta | None) -> float:
+def timeout_seconds(timeout: float | timedelta | None) -> float | None:
     if isinstance(timeout, timedelta):
         timeout = timeout.total_seconds()
-    return DEFAULT_TIMEOUT if timeout is None else _require_positive("timeout", timeout, "seconds")
+    return None if timeout is None else _require_positive("timeout", timeout, "seconds")
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,23 @@ class Averaging:
 class Options:
     """What must be the same on every rank."""
 
-    transport: str
-    shard: bool | str | None
-    overlap: str | None
-    bucket_cap_mb: float | None
-    forward_sync_buffers: bool
-    master_weights: bool
-    averaging: Averaging | None
+    transport: str = "auto"
+    shard: bool | str | None = None
+    overlap: str | None = None
+    compress: str | None = None
+    bucket_cap_mb: float | None = None
+    master_weights: bool = False
+    averaging: Averaging | None = None
+    # These are DDP's.
+    forward_sync_buffers: bool = True
+    gradient_as_bucket_view: bool = False
     init_sync: bool = True
     init_sync_buffers: bool = True
-    compress: str | None = None
-    static_graph: bool = False
+
+    @property
+    def shards(self) -> bool:
+        is_implied = self.overlap in ("forward", "update") and not self.averaging
+        return is_implied if self.shard is None else bool(self.shard)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

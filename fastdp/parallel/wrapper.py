@@ -1,7 +1,13 @@
-"""The module that takes DDP's place, and `fuse`."""
+"""The module that takes DDP's place, and `fuse`.
 
-import functools
-import gc
+It is torch's class, with torch's constructor and `forward`. Only three private methods differ: the
+one that makes the reducer, and the two around the module's own `forward`. So the engine can hand the
+model over to torch's reducer at any time, after which those three are torch's too.
+"""
+
+import dataclasses
+import secrets
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -9,38 +15,49 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.join import Join, Joinable
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
 from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel import arguments, comm_hooks
+from fastdp.parallel import arguments, stand_ins, validation
+from fastdp.parallel.averaging.coordinator import AveragingCoordinator
+from fastdp.parallel.buffers import Evaluations, plain_buffers
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.join import UnevenInputs
-from fastdp.parallel.open_models import is_fused
+from fastdp.parallel.notices import Notices
 from fastdp.parallel.options import Averaging, Options, timeout_seconds
 from fastdp.parallel.peers import Peers
-from fastdp.parallel.plan.broadcast import BATCH_BYTES
-from fastdp.parallel.plan.parameters import shared_buffers
+from fastdp.parallel.sharding.coordinator import ShardedCoordinator, sharded_model_to_share
 from fastdp.tensors import tensors_in
+
+_HOOKS = {
+    None: default_hooks.allreduce_hook,
+    "bf16": default_hooks.bf16_compress_hook,
+    "fp16": default_hooks.fp16_compress_hook,
+}
+_BUILTIN_HOOKS = {dist.BuiltinCommHookType.ALLREDUCE: None, dist.BuiltinCommHookType.FP16_COMPRESS: "fp16"}
+# What a copy leaves out. docs/api.md describes the pickled format.
+_NOT_COPIED = "_coordinator", "_uneven_inputs", "_evaluations", "process_group", "reducer", "logger"
+_PICKLE_VERSION = 2
+# Lets a copy that is made in this process find the wrapper that it was made of.
+_originals: "weakref.WeakValueDictionary[str, DistributedDataParallel]" = weakref.WeakValueDictionary()
 
 
 class DistributedDataParallel(TorchDDP):
-    """torch's DistributedDataParallel, with fastdp's engine in it. docs/api.md has the arguments.
-
-    It is a subclass because libraries test for that class to unwrap a model or to use `no_sync`.
-    The base's constructor never runs.
-    """
+    """torch's DistributedDataParallel, with fastdp's engine in it. `fuse` explains the options."""
 
     module: nn.Module
-    # A copy, or a model that an earlier release has pickled, has none of these.
+    _options = Options()
+    # None in a closed wrapper, and in a copy until it trains.
     _coordinator: Coordinator | None = None
+    _uses_torchs_reducer = True
+    _is_closed = _has_comm_hook = _has_trained = False
     _uneven_inputs: UnevenInputs | None = None
-    _has_comm_hook = False
-    logger = mixed_precision = None
-    use_side_stream_for_tensor_copies = is_multi_device_module = False
-    broadcast_bucket_size = BATCH_BYTES
+    # In a copy: where rank 0's buffers come from, and the copy's name there.
+    _evaluations: tuple[Evaluations, str] | None = None
 
     def __init__(
         self,
@@ -70,109 +87,189 @@ class DistributedDataParallel(TorchDDP):
         shard: bool | str | None = None,
         overlap: str | None = None,
         compress: str | None = None,
-        master_weights: bool = True,
+        master_weights: bool = False,
         timeout: float | timedelta | None = None,
         averaging: Averaging | None = None,
     ) -> None:
-        nn.Module.__init__(self)
-        Joinable.__init__(self)
-        arguments.refuse_unsupported(
-            mixed_precision, delay_all_reduce_named_params, param_to_hook_all_reduce
-        )
         # As in DDP, only the older argument also keeps the buffers out of the first broadcast.
         syncs_buffers = forward_sync_buffers is not None or broadcast_buffers in (None, True)
         options = Options(
-            transport,
-            shard,
-            overlap,
-            max(bucket_cap_mb_list) if bucket_cap_mb_list else bucket_cap_mb,
-            syncs_buffers if forward_sync_buffers is None else forward_sync_buffers,
-            master_weights,
-            averaging,
-            bool(init_sync),
-            syncs_buffers,
-            compress,
-            bool(static_graph),
+            transport=transport,
+            shard=shard,
+            overlap=overlap,
+            compress=compress,
+            bucket_cap_mb=max(bucket_cap_mb_list) if bucket_cap_mb_list else bucket_cap_mb,
+            master_weights=master_weights,
+            averaging=averaging,
+            forward_sync_buffers=syncs_buffers if forward_sync_buffers is None else forward_sync_buffers,
+            gradient_as_bucket_view=bool(gradient_as_bucket_view),
+            init_sync=bool(init_sync),
+            init_sync_buffers=syncs_buffers,
         )
         device = arguments.device_of(module, device_ids, output_device)
-        optimizers = arguments.optimizer_list(optimizer)
-        if is_fused(module.parameters()):
-            gc.collect()  # the earlier engine may be garbage
-            if is_fused(module.parameters()):
-                raise InputError("this model is already fused. Call close() on it first.")
-        group = arguments.group_of(process_group, device_mesh)
-        ranks = Peers(group, device, timeout_seconds(timeout))
-        _watch_for_ddp()
-        self._coordinator = coordinator = Coordinator(module, optimizers, device, options, ranks)
-        self._is_copy = False
-
-        self.module = module
-        self.process_group = ranks.group  # type: ignore[assignment]
-        self.device, self.device_type, self.dim = device, device.type, dim
-        self.device_ids = [device.index] if device_ids else None
-        self.output_device = device.index if device_ids else None
-        self.parameters_to_ignore = torch_compat.names_ddp_ignores(module)
-        self.require_backward_grad_sync = self.require_forward_param_sync = True
-        self.forward_sync_buffers = self.broadcast_buffers = options.forward_sync_buffers
-        self.find_unused_parameters = True
-        self.gradient_as_bucket_view, self.static_graph = gradient_as_bucket_view, static_graph
-        self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
-        self.batched_grad_copy = batched_grad_copy
-        self.bucket_bytes_cap_default = options.bucket_cap_mb is None
-        self.bucket_bytes_cap_list = []
-        # torch.compile reads this, and refuses less than 1 MiB.
-        self.bucket_bytes_cap = max(coordinator.backend.bucket_cap_bytes, 1 << 20)
-
-    # As with DDP, torch.compile skips this frame and compiles the module inside it.
-    @torch_compat.frame_not_compiled
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs, kwargs, outer = self._before_forward(
-            inputs, kwargs, torch_compat.current_compiler()
+        optimizers = arguments.optimizer_list(optimizer, module)
+        peers = Peers(arguments.group_of(process_group, device_mesh), device, timeout_seconds(timeout))
+        validation.require_wrappable(module, peers)
+        torch_compat.construct_ddp(
+            self,
+            module,
+            device_ids=device_ids,
+            output_device=output_device,
+            dim=dim,
+            process_group=None if device_mesh else peers.group or torch_compat.group_of_one(),
+            bucket_cap_mb=bucket_cap_mb,
+            find_unused_parameters=find_unused_parameters,
+            gradient_as_bucket_view=gradient_as_bucket_view,
+            static_graph=static_graph,
+            delay_all_reduce_named_params=delay_all_reduce_named_params,
+            param_to_hook_all_reduce=param_to_hook_all_reduce,
+            mixed_precision=mixed_precision,
+            device_mesh=device_mesh,
+            skip_all_reduce_unused_params=skip_all_reduce_unused_params,
+            bucket_cap_mb_list=bucket_cap_mb_list,
+            batched_grad_copy=batched_grad_copy,
         )
-        try:
-            output = self.module(*inputs, **kwargs)
-        finally:
-            _restore_active_ddp(outer)
-        self._after_forward(output)
-        return output
+        coordinator = self._open(options, peers)
+        for each in optimizers:
+            coordinator.adopt(each)
 
-    @torch_compat.never_compiled
-    def _before_forward(self, inputs: Any, kwargs: Any, compiler: Any) -> tuple[Any, Any, Any]:
-        if self.device_ids and (inputs or kwargs):
-            inputs, kwargs = torch_compat.move_inputs(inputs, kwargs, self.device)
-        outer, coordinator = torch_compat.active_ddp(), self._coordinator
+    def _ddp_init_helper(self, parameters: Any, sparse: Any, names: Any, is_static: bool) -> None:
+        """torch calls this to make its reducer: in the constructor, and for a copy."""
+        if torch_compat.is_constructed(self) and "reducer" in vars(self):
+            self._hand_over("the script has DDP rebuild its reducer")
+        elif torch_compat.why_ddp_needs_its_reducer(self):  # the constructor goes on to use it
+            torch_compat.make_torchs_reducer(self, is_static)
+        else:
+            self._use_stand_ins()
+
+    def _use_stand_ins(self) -> None:
+        self.reducer, self.logger = stand_ins.Reducer(self), stand_ins.Logger(self)  # type: ignore[assignment]
+        self._uses_torchs_reducer = False
+
+    def _open(self, options: Options, peers: Peers, why_torchs: str | None = None) -> Coordinator:
+        """Collective: starts the engine."""
+        self._options = options
+        self.broadcast_buffers = options.forward_sync_buffers
+        # torch.compile splits its graph by this, and refuses less than 1 MiB.
+        self.bucket_bytes_cap = max(self.bucket_bytes_cap, 1 << 20)
+        shards = options.shards and peers.size > 1
+        coordinator = sharded_model_to_share(self.module, options, peers.group) if peers.size > 1 else None
         if coordinator is None:
-            return inputs, kwargs, outer
-        if coordinator.buffers:
-            coordinator.buffers.is_enabled = self.broadcast_buffers and self.forward_sync_buffers
-        if self._is_in_join() and self._uneven_inputs:
-            Join.notify_join_context(self)
-            synchronises = torch.is_grad_enabled() and self.require_backward_grad_sync
-            self._uneven_inputs.before_forward(synchronises)
-        if pending := coordinator.planner.pending:
-            pending.wait_if_subclass_in((inputs, kwargs))
-        coordinator.before_forward(self.require_backward_grad_sync, bool(compiler))
-        # This has torch.compile split its graph by bucket, so that some can leave early.
-        if coordinator.backend.transport in ("nccl", "gloo") and coordinator.sends_during_backward:
-            torch_compat.set_active_ddp(self)
-        return inputs, kwargs, outer
+            kind = AveragingCoordinator if options.averaging else Coordinator
+            coordinator = (ShardedCoordinator if shards else kind)(self.module, self.device, options, peers)
+            coordinator.start(why_torchs or torch_compat.why_ddp_needs_its_reducer(self))
+        elif options.init_sync:
+            coordinator.broadcast_model()
+        if isinstance(coordinator, ShardedCoordinator):
+            coordinator.wrappers.add(self)
+        coordinator.may_repeat_gradients |= self.static_graph
+        self._coordinator = coordinator
+        self._follow_hand_over()
+        return coordinator
+
+    def _hand_over(self, reason: str) -> None:
+        """Local: from now on torch's reducer averages the gradients."""
+        if self._is_closed:
+            _refuse_to_train()
+        if self._coordinator is None:
+            self._train_as_a_copy()
+        if not self._uses_torchs_reducer:
+            coordinator_of(self).hand_over(reason)
+            self._follow_hand_over()
+
+    def _follow_hand_over(self) -> None:
+        coordinator = self._coordinator
+        if self._uses_torchs_reducer or not (coordinator and coordinator.is_handed_over):
+            return
+        self._uses_torchs_reducer = True
+        outputs = coordinator.awaited_outputs()
+        if outputs is not None and self.static_graph:  # whose first pass needs torch's forward
+            self.static_graph, self.find_unused_parameters = False, True
+        torch_compat.make_torchs_reducer(self, self.static_graph)
+        if self._options.compress:
+            torch_compat.set_comm_hook(self, _HOOKS[self._options.compress])
+        if outputs is not None:
+            self.reducer.prepare_for_forward()
+            self.reducer.prepare_for_backward(outputs)
+
+    # The forward pass. As with DDP, torch.compile skips these frames, and compiles the module.
+
+    @torch_compat.frame_not_compiled
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self._before_forward(inputs, kwargs, bool(torch_compat.current_compiler()))
 
     @torch_compat.never_compiled
-    def _after_forward(self, output: Any) -> None:
-        if not torch.is_grad_enabled():
+    def _before_forward(self, inputs: Any, kwargs: Any, is_compiled: bool) -> Any:
+        synchronises = torch.is_grad_enabled() and self.require_backward_grad_sync
+        # Otherwise the whole model is under activation checkpointing, and is being run again.
+        is_first_run = not torch_compat.in_backward()
+        if self._coordinator and not self._coordinator.is_open:  # by another of its wrappers
+            self.close()
+        if not self._uses_torchs_reducer and not self._is_closed and torch.is_grad_enabled():
+            self._check_for_hand_over()
+        if self._coordinator and is_first_run:
+            self._coordinator.before_forward(synchronises, is_compiled)
+            self._follow_hand_over()
+        if self._uses_torchs_reducer:
+            return super()._pre_forward(*inputs, **kwargs)
+        if is_first_run:
+            self._sync_buffers_and_join(synchronises)
+        return torch_compat.move_inputs(self, inputs, kwargs) if self.device_ids else (inputs, kwargs)
+
+    def _check_for_hand_over(self) -> None:
+        coordinator = self._coordinator
+        if coordinator is None:
+            if any(parameter.requires_grad for parameter in self.parameters()):
+                self._train_as_a_copy()
+        elif not coordinator.plan:
             return
-        self.require_forward_param_sync = self.require_backward_grad_sync
-        if self._coordinator:
-            self._coordinator.after_forward(output, self.require_backward_grad_sync)
-        elif self._is_copy and any(p.requires_grad for p in self.parameters()):
+        elif "buffer_hook" in vars(self):
+            self._hand_over("it has a hook for its buffers")
+        elif self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._hand_over("its step is captured in a CUDA graph")
+            torch_compat.skip_timed_passes(self)
+        elif not self._has_trained and (why := torch_compat.why_ddp_needs_its_reducer(self)):
+            self._hand_over(why)
+        self._has_trained = True
+
+    def _train_as_a_copy(self) -> None:
+        """The engine could start only on all ranks together, and a copy may be made on one."""
+        options = Options(master_weights=self._options.master_weights, init_sync=False)
+        coordinator = Coordinator(self.module, self.device, options, Peers.alone(self.device))
+        coordinator.notices = Notices(self.process_group.rank())
+        coordinator.start(None)
+        self._coordinator = coordinator
+        if self.process_group.size() > 1:
+            self._hand_over("it is a copy, or was unpickled")
+
+    def _sync_buffers_and_join(self, synchronises: bool) -> None:
+        is_enabled = torch_compat.syncs_buffers(self)
+        is_wanted = is_enabled and self.require_forward_param_sync
+        hook, coordinator = self._uneven_inputs, self._coordinator
+        if hook and not hook.has_ended and torch_compat.is_join_enabled(self):
+            Join.notify_join_context(self)
+            hook.before_forward(synchronises, is_wanted and bool(self.modules_buffers))
+        elif coordinator and is_enabled:
+            coordinator.sync_buffers(is_wanted, synchronises)
+        elif self._evaluations and is_wanted:
+            evaluations, name = self._evaluations
+            evaluations.exchange(name, plain_buffers(self.module))
+
+    @torch_compat.never_compiled
+    def _post_forward(self, output: Any) -> Any:
+        coordinator, is_training = self._coordinator, torch.is_grad_enabled()
+        if coordinator and is_training:
+            coordinator.after_forward(output, self.require_backward_grad_sync)
+        if self._uses_torchs_reducer:
+            return super()._post_forward(output)
+        self.require_forward_param_sync = is_training and self.require_backward_grad_sync
+        if self._is_closed and is_training and any(p.requires_grad for p in self.parameters()):
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(_refuse_to_train_a_copy)
+                    tensor.register_hook(_refuse_to_train)
+        return output
 
-    def _open(self) -> Coordinator:
-        if self._coordinator is None:
-            raise TrainingError("this model is closed, or a copy. Ask before close().")
-        return self._coordinator
+    # fastdp's own members
 
     def average(self) -> None:
         """Under `averaging`, ends the period now, so that all ranks have the same weights.
@@ -182,143 +279,121 @@ class DistributedDataParallel(TorchDDP):
         if self._coordinator:
             self._coordinator.end_period()
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if self._coordinator and not self._coordinator.layout.engine.intact:
-            raise TrainingError(
-                "an update was interrupted, so the weights may be a mix of two steps. Save "
-                "between steps, and after an error resume from the last checkpoint."
-            )
-        return super().state_dict(*args, **kwargs)
-
     def stats(self) -> dict[str, Any]:
         """What this rank's engine has chosen and done. docs/api.md lists the keys."""
-        coordinator = self._open()
-        layout = coordinator.layout
-        return {
-            "rank": coordinator.ranks.rank,
-            "world_size": coordinator.ranks.size,
-            "transport": (coordinator.averager or coordinator).backend.transport,
-            "shard": bool(layout.sharded),
-            "overlap": coordinator.overlap,
-            "compress": coordinator.options.compress,
-            "buckets": len(layout.buckets),
-            "steps": coordinator.steps,
-            "fused_steps": coordinator.fused_steps,
-            "averages": coordinator.averager.averages if coordinator.averager else 0,
-            "gathers": layout.engine.gathers,
-            "sharded_state_bytes": layout.plan.state_bytes
-            + sum(a.owned.held_bytes() for a in coordinator.optimizers if a.owned),
-        }
+        return coordinator_of(self).stats()
 
     def close(self) -> nn.Module:
         """Returns the plain model, and makes the optimizers plain too, with their whole state.
 
         Call it on every rank.
         """
-        if self._coordinator:
-            self._coordinator.close()
-            self._coordinator = self._uneven_inputs = None
+        coordinator, self._coordinator = self._coordinator, None
+        self._is_closed, self._uneven_inputs, self._evaluations = True, None, None
+        self._use_stand_ins()
+        if coordinator and coordinator.is_open:
+            coordinator.close()
         return self.module
 
-    def join_hook(self, **kwargs: Any) -> Any:
+    # DDP's members that need the engine
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        if self._coordinator is None and not self._is_closed:
+            self._train_as_a_copy()
+        if self._uses_torchs_reducer:
+            return super().join_hook(**kwargs)  # type: ignore[no-any-return]
         # Under DDP it is the hook that divides, and always by the whole group's size.
         divides_by_all = kwargs.get("divide_by_initial_world_size", True) or self._has_comm_hook
-        self._uneven_inputs = UnevenInputs(self._open(), divides_by_all)
+        self._uneven_inputs = UnevenInputs(coordinator_of(self), divides_by_all)
         return self._uneven_inputs
 
-    def _is_in_join(self) -> bool:
-        hook = self._uneven_inputs
-        return hook is not None and not hook.has_ended and torch_compat.is_join_enabled(self)
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """The engine itself does the work of torch's `allreduce_hook` and its two that compress.
 
-    @property
-    def named_module_buffers(self) -> dict[str, Tensor]:  # type: ignore[override]
-        return shared_buffers(self.module)
+        Any other hook runs in torch's reducer. Call it on every rank.
+        """
+        stock = [compress for compress, known in _HOOKS.items() if known is hook]
+        if stock and self._coordinator and arguments.is_same_group(state, self.process_group):
+            if not self._uses_torchs_reducer:
+                self._coordinator.compress(stock[0])
+                self._options, self._has_comm_hook = self._coordinator.options, True
+                return
+        if not self._uses_torchs_reducer:
+            self._options = dataclasses.replace(self._options, compress=None)
+            self._hand_over(f"it has the comm hook {getattr(hook, '__qualname__', hook)}")
+        super().register_comm_hook(state, hook)
 
-    @property
-    def modules_buffers(self) -> list[Tensor]:  # type: ignore[override]
-        return list(self.named_module_buffers.values())
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        self.register_comm_hook(self.process_group, _HOOKS[_BUILTIN_HOOKS[comm_hook_type]])
 
-    @property
-    def reducer(self) -> "_ReducerCalls":  # type: ignore[override]
-        return _ReducerCalls(self._open())
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        """Lightning asks for it after every run, which is no reason to hand over."""
+        return super()._get_ddp_logging_data() if self._uses_torchs_reducer else {}
+
+    # Copies
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as an EMA model, has the weights and no engine."""
-        is_copy = self._is_copy or (
-            self._coordinator is not None and self._coordinator.ranks.size > 1
+        state = {key: value for key, value in vars(self).items() if key not in _NOT_COPIED}
+        state.pop("_compiled_call_impl", None)
+        _originals[token := secrets.token_hex(8)] = self
+        is_default = not dist.is_initialized() or self.process_group is dist.group.WORLD
+        return state | {"_pickled": (_PICKLE_VERSION, token, is_default)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 1, and any other version of torch, may lack some of DDP's attributes.
+        torch_compat.construct_ddp(
+            self, nn.ParameterList([torch.zeros(1)]), process_group=torch_compat.group_of_one()
         )
-        dropped = dict.fromkeys(("_coordinator", "_uneven_inputs", "process_group"))
-        return nn.Module.__getstate__(self) | dropped | {"_is_copy": is_copy}  # type: ignore[no-any-return]
-
-    __setstate__ = nn.Module.__setstate__
-    train = nn.Module.train
-
-    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Takes torch's `bf16_compress_hook`, `fp16_compress_hook` or `allreduce_hook`.
-
-        They set fuse's option `compress`. Call it on every rank.
-        """
-        coordinator = self._open()
-        coordinator.compress(comm_hooks.compression_of(hook, state, coordinator.ranks.group))
-        self._has_comm_hook = True
-
-
-# The name in the first release, and in what it has pickled.
-FusedDataParallel = DistributedDataParallel
-
-torch_compat.override_ddp_internals(
-    DistributedDataParallel, comm_hooks.BUILTIN_HOOKS, arguments.refuse_ddp_internal
-)
+        _, token, is_default = state.pop("_pickled", (1, "", True))
+        syncs_buffers = state.pop("broadcast_buffers", state.get("forward_sync_buffers"))
+        nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in _NOT_COPIED})
+        self.broadcast_buffers = syncs_buffers
+        self._use_stand_ins()
+        if original := _originals.pop(token, None):
+            self.process_group = original.process_group
+            buffers = original._coordinator and original._coordinator.buffers
+            if buffers and buffers.evaluations.service:
+                self._evaluations = buffers.evaluations, buffers.evaluations.name_a_copy()
+        elif dist.is_initialized() and is_default:
+            self.process_group = dist.group.WORLD
+        elif dist.is_initialized():  # on which of the new groups is not known
+            self._is_closed = True
 
 
-class _ReducerCalls:
-    """What Lightning's manual optimization calls on DDP's `reducer`."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-
-    def prepare_for_backward(self, outputs: Sequence[Tensor]) -> None:
-        """Has the next backward pass average the gradients, whatever the forward pass asked for."""
-        self._coordinator.expect_backward(outputs, synchronise=True)
-
-    def _rebuild_buckets(self) -> bool:
-        return False
+def coordinator_of(model: object) -> Coordinator:
+    """For the parts of fastdp that build on the wrapper."""
+    if not isinstance(model, DistributedDataParallel):
+        raise InputError(f"model is a {type(model).__name__}. Pass what fastdp.fuse() returned.")
+    if model._coordinator is None:
+        raise TrainingError("this model is closed, or a copy. Ask before close().")
+    return model._coordinator
 
 
-@torch_compat.never_compiled
-def _restore_active_ddp(outer: Any) -> None:
-    torch_compat.set_active_ddp(outer)
-
-
-def _refuse_to_train_a_copy(_: Tensor) -> NoReturn:
+def _refuse_to_train(_: Tensor | None = None) -> NoReturn:
     raise TrainingError(
-        "this model is a copy of a fused one, so its gradients would not be averaged. Freeze it, "
-        "run it under torch.no_grad(), or fuse() its .module."
+        "this wrapper is closed, so its gradients would not be averaged. Wrap its .module again, "
+        "or call that directly."
     )
 
 
-@torch_compat.never_compiled  # it sees modules that are only half built
-def _refuse_ddp_on_top(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    stacked = isinstance(parent, TorchDDP) and not isinstance(parent, DistributedDataParallel)
-    if stacked and child is not None and is_fused(child.parameters()):
-        raise InputError(
-            "these parameters are already fused, and DistributedDataParallel would average them "
-            "again. Use fuse() in place of DDP. Libraries that wrap the model themselves "
-            "(accelerate, Trainer, Lightning) need the plain model, and fastdp.install()."
-        )
-
-
-@functools.cache
-def _watch_for_ddp() -> None:
-    nn.modules.module.register_module_module_registration_hook(_refuse_ddp_on_top)
-
-
 def fuse(
-    model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None, **options: Any
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    transport: str = "auto",
+    shard: bool | str | None = None,
+    overlap: str | None = None,
+    compress: str | None = None,
+    bucket_cap_mb: float | None = None,
+    master_weights: bool = False,
+    timeout: float | timedelta | None = None,
+    averaging: Averaging | None = None,
+    **ddp_arguments: Any,
 ) -> DistributedDataParallel:
     """Use in place of `DistributedDataParallel(model)`, on every rank.
 
-    Rank 0's weights and buffers replace the others'. DDP's keywords are accepted, and these:
+    Rank 0's weights and buffers replace the others'.
 
     Args:
         optimizer: One optimizer or a list, to adopt now. Any other is adopted when it first steps.
@@ -326,14 +401,30 @@ def fuse(
         process_group: By default the default group; else one started from torchrun's variables;
             else this process alone.
         transport: "peer" (shared memory or CUDA IPC), "nccl", "gloo" or "auto".
-        shard: Whether each rank keeps the state for, and updates, only its share of the elements.
-            By default, only on CPUs of one machine. "all" also splits the optimizers that run
-            their own `step`, by whole tensor.
+        shard: Whether each rank keeps only its share of the gradients and the optimizer's state.
+            "all" also splits the optimizers that run their own `step`, by whole tensor.
         overlap: What runs during backward: "reduce", "none", or "update" (the whole step).
             "forward" is like "reduce", and gathers the new weights under the next forward pass.
+            Those two imply sharding.
         compress: "bf16" or "fp16", to send the gradients of fp32 weights in that type.
+        bucket_cap_mb: The size at which a bucket is full.
         master_weights: Whether bf16 and fp16 parameters are updated through an fp32 copy.
-        timeout: The longest wait for another rank, in seconds. By default 30 minutes.
+        timeout: The longest wait for another rank, in seconds. By default 30 minutes, or the
+            process group's own if that is longer.
         averaging: Average the weights every few steps, and not the gradients at each.
+        ddp_arguments: Any other keyword of torch's class.
     """
-    return DistributedDataParallel(model, optimizer=optimizer, **options)
+    return DistributedDataParallel(
+        model,
+        optimizer=optimizer,
+        process_group=process_group,
+        transport=transport,
+        shard=shard,
+        overlap=overlap,
+        compress=compress,
+        bucket_cap_mb=bucket_cap_mb,
+        master_weights=master_weights,
+        timeout=timeout,
+        averaging=averaging,
+        **ddp_arguments,
+    )

@@ -1,29 +1,36 @@
 """Makes one parameter's optimizer state the same on every rank, though not all may have any."""
 
 from collections.abc import Sequence
-from numbers import Number
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdp.errors import InputError
-from fastdp.parallel.optim.exports import Entry
-from fastdp.parallel.optim.shards import MASTER
+from fastdp.parallel.update.masters import MASTER, Entry
 from fastdp.tensors import empty_as
 
 
 class Form(NamedTuple):
     """Enough to build a tensor on a rank that lacks it."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    shape: list[int]
+    dtype: str
     on_cpu: bool
     value: float | None  # of a counter, which is copied; None for what is averaged
 
 
 # By key: a Form, or a plain value.
 Description = dict[str, Any]
+
+
+def _form_of(tensor: Tensor, value: float | None) -> Form:
+    return Form([*tensor.shape], str(tensor.dtype).removeprefix("torch."), tensor.is_cpu, value)
+
+
+def from_json(description: Description) -> Description:
+    return {key: Form(*v) if isinstance(v, list) else v for key, v in description.items()}
 
 
 def describe(entry: Entry, name: str) -> Description:
@@ -36,11 +43,13 @@ def describe(entry: Entry, name: str) -> Description:
             continue
         dense = isinstance(value, Tensor) and value.layout == torch.strided
         if dense and value.is_floating_point() and key != "step":
-            description[key] = Form(tuple(value.shape), value.dtype, value.is_cpu, None)
+            description[key] = _form_of(value, None)
         elif dense and value.numel() == 1:
-            description[key] = Form(tuple(value.shape), value.dtype, value.is_cpu, value.item())
-        elif isinstance(value, Number | str):
+            description[key] = _form_of(value, value.item())
+        elif isinstance(value, bool | str):
             description[key] = value
+        elif isinstance(value, Real):
+            description[key] = int(value) if isinstance(value, Integral) else float(value)
         else:
             raise InputError(
                 f"the optimizer's {key!r} for parameter '{name}' is a {type(value).__name__} that "
@@ -72,7 +81,7 @@ def align(
     arrays = []
     for key, form in merged.items():
         holders = [description[key] for description in descriptions if key in description]
-        if len({(_is_array(held), getattr(held, "shape", ())) for held in holders}) > 1:
+        if len({(_is_array(held), *getattr(held, "shape", ())) for held in holders}) > 1:
             raise InputError(
                 f"the optimizer's {key!r} for parameter '{name}' has different shapes on different "
                 'ranks. Load the same state on every rank, or pass state="keep" to Averaging.'
@@ -90,7 +99,7 @@ def align(
 
 
 def _zeros(form: Form, parameter: Tensor) -> Tensor:
-    device = "cpu" if form.on_cpu else parameter.device
-    if form.shape == parameter.shape:
-        return empty_as(parameter, form.dtype, device).zero_()
-    return torch.zeros(form.shape, dtype=form.dtype, device=device)
+    device, dtype = "cpu" if form.on_cpu else parameter.device, getattr(torch, form.dtype)
+    if form.shape == [*parameter.shape]:
+        return empty_as(parameter, dtype, device).zero_()
+    return torch.zeros(form.shape, dtype=dtype, device=device)

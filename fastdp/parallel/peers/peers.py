@@ -95,10 +95,11 @@ class Peers:
         store = self.private_store()
         return private_gloo_group(store, self.rank, self.size, seconds, self.all_gather_json)
 
-    def alone(self) -> "Peers":
-        """A group of this rank only."""
+    @staticmethod
+    def alone(device: torch.device, timeout: float = DEFAULT_TIMEOUT) -> "Peers":
+        """A group of this rank only. Making it is local."""
         alone = Peers.__new__(Peers)
-        alone._set_up(None, self._device, self.timeout)
+        alone._set_up(None, device, timeout)
         return alone
 
     def close(self) -> None:

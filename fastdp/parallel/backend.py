@@ -1,0 +1,151 @@
+"""Chooses the device and the transport."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from fastdp import _C, torch_compat
+from fastdp.errors import FastdpError, InputError, UnavailableError
+from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers, log
+
+# What to try, in order, for each device type and value of `transport`.
+_CANDIDATES = {
+    ("cpu", "auto"): ("peer", "gloo"),
+    ("cpu", "peer"): ("peer",),
+    ("cpu", "gloo"): ("gloo",),
+    ("cuda", "auto"): ("nccl",),
+    ("cuda", "nccl"): ("nccl",),
+    ("cuda", "peer"): ("peer", "nccl"),
+}
+_COMPRESSIONS = {
+    None: _C.Compression.NONE,
+    "bf16": _C.Compression.BFLOAT16,
+    "fp16": _C.Compression.FLOAT16,
+}
+# Shared memory has no cost per bucket, and a small one is packed while it is still in the cache.
+_SHARED_MEMORY_BUCKET_MB = 1
+_COLLECTIVE_BUCKET_MB = 25
+
+
+def native_device(device: torch.device, peers: Peers) -> _C.Device:
+    return _C.cuda_device(device.index, peers.native()) if device.type == "cuda" else _C.CpuDevice()
+
+
+class _Link:
+    """A device and, once needed, a communicator."""
+
+    def __init__(self, peers: Peers, device: torch.device) -> None:
+        self.peers = peers
+        self.device = native_device(device, peers)
+
+    @functools.cached_property
+    def communicator(self) -> _C.Communicator:
+        return self.peers.communicator(self.device)
+
+    def is_healthy(self) -> bool:
+        try:
+            self.device.check()
+        except FastdpError:
+            return False
+        return True
+
+
+_gpu_links: weakref.WeakValueDictionary[object, _Link] = weakref.WeakValueDictionary()
+
+
+def _link(peers: Peers, device: torch.device, purpose: str) -> _Link:
+    """Engines on one group share a side stream and a communicator: two could deadlock a GPU."""
+    if device.type != "cuda":
+        return _Link(peers, device)
+    key = id(peers.group), device, peers.timeout, purpose  # the watchdog has one deadline
+    link = _gpu_links.get(key)
+    # The garbage collector may have dropped it on some ranks only.
+    if not all(peers.all_gather_bytes(b"1" if link and link.is_healthy() else b"")):
+        link = _gpu_links[key] = _Link(peers, device)
+    assert link is not None
+    return link
+
+
+class Backend:
+    """What outlasts a change of plan: the device, and which transport is in use."""
+
+    def __init__(
+        self, peers: Peers, device: torch.device, options: Options, purpose: str = ""
+    ) -> None:
+        """Collective. One with a `purpose` does not queue behind the others' transfers."""
+        if (device.type, options.transport) not in _CANDIDATES:
+            usable = [name for kind, name in _CANDIDATES if kind == device.type]
+            raise InputError(
+                f"transport={options.transport!r} cannot serve a model on {device}. "
+                f"Pass one of: {', '.join(map(repr, usable))}."
+            )
+        self.peers = peers
+        self.device = device
+        self.stream = torch_compat.stream_getter(device)
+        self._bucket_cap_mb = options.bucket_cap_mb
+        self._link = _link(peers, device, purpose)
+        self.native_device = self._link.device
+        self.transport, *self._fallbacks = (
+            _CANDIDATES[device.type, options.transport] if peers.size > 1 else ("none",)
+        )
+        self._first_choice = self.transport
+        self._reason = (
+            "as asked" if options.transport != "auto" else f"the default on {device.type}"
+        )
+
+    @property
+    def in_shared_memory(self) -> bool:
+        return self.device.type == "cpu" and self.transport == "peer"
+
+    @property
+    def bucket_cap_bytes(self) -> int:
+        default = _SHARED_MEMORY_BUCKET_MB if self.in_shared_memory else _COLLECTIVE_BUCKET_MB
+        return min(int((self._bucket_cap_mb or default) * 2**20), 2**62)
+
+    def follow_torch_threads(self) -> None:
+        if isinstance(self.native_device, _C.CpuDevice):
+            self.native_device.set_threads(torch.get_num_threads())
+
+    def connect(
+        self, specs: Sequence[_C.ParameterSpec], compress: str | None = None
+    ) -> tuple[_C.Plan, _C.Transport]:
+        """Collective: lays the parameters out in buckets, on the first transport that starts."""
+        self.follow_torch_threads()
+        while True:
+            layout = _C.Plan(specs, self.peers.size, self.bucket_cap_bytes, _COMPRESSIONS[compress])
+            try:
+                return layout, self._transport_for(layout)
+            except UnavailableError as error:
+                self._fall_back(error)
+
+    def new_engine(self, specs: Sequence[_C.ParameterSpec] = ()) -> _C.Engine:
+        """Collective: one that shards nothing, for work beside the gradients'."""
+        layout, transport = self.connect(specs)
+        return _C.Engine(layout, self.native_device, transport, self.peers.rank, 0)
+
+    def _transport_for(self, layout: _C.Plan) -> _C.Transport:
+        device = self.native_device
+        if self.transport != "peer":
+            return _C.collective_transport(device, layout, self.peers.rank, self._link.communicator)
+        if isinstance(device, _C.CpuDevice):
+            return _C.shared_memory_transport(device, layout, self.peers.native())
+        return _C.cuda_peer_transport(device, layout, self.peers.native())
+
+    def _fall_back(self, error: UnavailableError) -> None:
+        if not self._fallbacks:
+            advice = " Pass transport='auto' to fall back." if self.transport == "peer" else ""
+            raise UnavailableError(
+                f"the {self.transport} transport cannot start: {error}.{advice}"
+            ) from None
+        self._reason = f"{self.transport} cannot start: {error}"
+        self.transport = self._fallbacks.pop(0)
+
+    def announce(self, shards: bool) -> None:
+        if self.peers.rank == 0 and self.peers.size > 1:
+            (log.info if self.transport == self._first_choice else log.warning)(
+                "%d ranks, transport %s (%s), shard=%s",
+                *(self.peers.size, self.transport, self._reason, shards),
+            )

@@ -1,1 +1,0 @@
-"""What `.grad` is between backward and step."""

@@ -1,1 +1,0 @@
-"""Adopting optimizers, and keeping their state."""

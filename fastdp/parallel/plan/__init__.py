@@ -1,1 +1,0 @@
-"""From a model to buckets, shards and memory."""

@@ -1,0 +1,1 @@
+"""The update of whole parameters by one rank. Nothing in here communicates."""
