@@ -1,12 +1,13 @@
 // From gradients ready to weights updated, over several ranks, with fp32 AdamW and every check on.
 //
-//   fused     pack, scatter; the owner sums and updates its shard, and stores it in every replica
-//   unfused   pack, allreduce, unpack; then every rank updates everything
+//   sharded      reduce-scatter; each owner updates its shard; all-gather
+//   replicated   allreduce into the gradients; then every rank updates everything
 #include <dlfcn.h>
 
 #include <cmath>
 
 #include "core/engine.h"
+#include "core/host_memory.h"
 #include "cpu/shared_memory_transport.h"
 #include "processes.h"
 
@@ -21,9 +22,9 @@ using Connect = std::function<std::shared_ptr<Transport>(const Plan&)>;
 std::shared_ptr<const Plan> make_plan(const Buffer& gradients, Role role, int ranks) {
   const int64_t each = std::min(gradients.bytes, kTensorBytes);
   const std::vector specs(gradients.bytes / each,
-                          ParameterSpec{"weight", each / 4, DType::kFloat32, role, 2});
+                          ParameterSpec{"weight", each / 4, DType::kFloat32, role});
   const int64_t bucket_bytes = (gradients.gpu < 0 ? 1 : 25) << 20;  // fuse()'s defaults
-  return std::make_shared<Plan>(specs, ranks, bucket_bytes, true);
+  return std::make_shared<Plan>(specs, ranks, bucket_bytes);
 }
 
 class Trainer {
@@ -35,7 +36,6 @@ class Trainer {
         plan_(make_plan(gradients, role, group.size)),
         transport_(connect(*plan_)),
         pending_(device->allocate(plan_->size() * sizeof(float))),
-        own_(device->allocate(role == Role::kSharded ? 1 : 3 * gradients.bytes)),
         counts_(plan_->size()),
         engine_(plan_, device, transport_, group.rank, pending_.as<float>()) {
     const std::vector<float> ones(plan_->size(), 1);
@@ -43,16 +43,19 @@ class Trainer {
     step_.groups = {Hyper{Rule::kAdam, 1e-6, 0.01, 0.9, 0.999, 0, 1e-8}};
     step_.groups[0].decoupled = true;
     for (int i = 0; i < plan_->size(); ++i) {
-      Update& update = step_.updates.emplace_back(Update{i, 0, nullptr, &counts_[i], nullptr, {}});
-      const Placement& placement = plan_->placements[i];
-      if (role == Role::kSharded) {
-        const int64_t start = plan_->buckets[placement.bucket].weight_offset;
-        weights_.push_back(transport_->weights().at(start + placement.offset * sizeof(float)));
-        continue;
-      }
-      weights_.push_back(own_.at(i * kTensorBytes));
-      update.gradient = gradients.at(i * kTensorBytes);
-      for (const int k : {0, 1}) update.state[k] = weights_[i] + (k + 1) * gradients.bytes;
+      const int64_t count = plan_->parameters[i].count;
+      const bool sharded = role == Role::kSharded;
+      const int64_t own = sharded ? plan_->piece_of(i, group.rank).count : count;
+      weights_.push_back(allocate(count));
+      step_.updates.push_back({i,
+                               0,
+                               DType::kFloat32,
+                               count,
+                               weights_[i],
+                               sharded ? nullptr : gradients.at(i * kTensorBytes),
+                               &counts_[i],
+                               nullptr,
+                               {allocate(own), allocate(own)}});
     }
     engine_.bind_weights(weights_);
   }
@@ -63,7 +66,9 @@ class Trainer {
       engine_.mark_ready(i, Gradient::kDense, gradients_.at(i * kTensorBytes), kStream);
     }
     engine_.finish_backward(kStream);
-    engine_.step(step_, kStream);
+    if (plan_->has_shards()) return engine_.step(step_, kStream);
+    update_locally(*device_, step_.groups, step_.updates, kStream);
+    engine_.note_step(step_.groups, {}, counts_[0]);
   }
 
   std::vector<float> weight(int index) const {
@@ -75,24 +80,32 @@ class Trainer {
   int tensors() const { return plan_->size(); }
 
  private:
+  // Small pages, as torch's tensors have.
+  char* allocate(int64_t count) {
+    const int64_t bytes = count * sizeof(float);
+    return arrays_.emplace_back(gradients_.gpu < 0 ? map_private(bytes) : device_->allocate(bytes))
+        .at(0);
+  }
+
   std::shared_ptr<Device> device_;
   Buffer gradients_;
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Transport> transport_;
   Buffer pending_;
-  Buffer own_;  // unsharded: the weights, then each of Adam's two moments
+  std::vector<Buffer> arrays_;  // the weights and Adam's moments
   std::vector<float> counts_;
   Engine engine_;
   std::vector<char*> weights_;
   Step step_;
 };
 
-void require_same_weights(const Trainer& fused, const Trainer& unfused) {
-  for (int index = 0; index < fused.tensors(); ++index) {
-    const std::vector<float> ours = fused.weight(index), theirs = unfused.weight(index);
+void require_same_weights(const Trainer& sharded, const Trainer& replicated) {
+  for (int index = 0; index < sharded.tensors(); ++index) {
+    const std::vector<float> ours = sharded.weight(index), theirs = replicated.weight(index);
     for (size_t i = 0; i < ours.size(); ++i) {
       if (!(theirs[i] < 0 && std::fabs(ours[i] / theirs[i] - 1) < 1e-4)) {  // they began at 0
-        throw TrainingError(text("a weight is ", ours[i], " fused and ", theirs[i], " unfused"));
+        throw TrainingError(
+            text("a weight is ", ours[i], " sharded and ", theirs[i], " replicated"));
       }
     }
   }
@@ -126,18 +139,18 @@ void run(const Options& options, const Group& group) {
   if (group.rank == 0) {
     std::printf("%d ranks, %s, from %s; microseconds: median (quartiles) of %d\n", group.size,
                 nccl ? "nccl" : "peer", name_of(gpu).c_str(), rounds);
-    std::printf("%10s%34s%34s%10s\n", "KiB", "fused", "unfused", "speed-up");
+    std::printf("%10s%34s%34s%10s\n", "KiB", "sharded", "replicated", "speed-up");
   }
   for (int64_t kib = 4; kib <= options.at("--max-kib").value; kib *= 4) {
-    // Both read these. The unfused step replaces them with their mean, which keeps that mean.
+    // Both read these. The replicated step replaces them with their mean, which keeps that mean.
     const Buffer gradients = device->allocate(kib << 10);
     fill(*device, gradients, group.rank);
-    Trainer fused(device, connect, group, gradients, Role::kSharded);
-    Trainer unfused(device, connect, group, gradients, Role::kReplicated);
+    Trainer sharded(device, connect, group, gradients, Role::kSharded);
+    Trainer replicated(device, connect, group, gradients, Role::kReplicated);
     const int64_t repeats = std::clamp<int64_t>((1 << 16) / kib, 1, 256);
-    const std::vector<Timing> timings =
-        time_in_turns(*device, {[&] { fused.step(); }, [&] { unfused.step(); }}, rounds, repeats);
-    require_same_weights(fused, unfused);
+    const std::vector<Timing> timings = time_in_turns(
+        *device, {[&] { sharded.step(); }, [&] { replicated.step(); }}, rounds, repeats);
+    require_same_weights(sharded, replicated);
     group.all_gather("");  // a rank that left early would look as if it had failed
     if (group.rank != 0) continue;
     std::printf("%10ld", kib);

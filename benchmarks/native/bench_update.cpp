@@ -95,8 +95,7 @@ void run(const Options& options) {
       Hyper hyper{named.rule, 1e-4, 0.01, named.momentum, 0.999, 0, 1e-8};
       hyper.amsgrad = named.amsgrad;
       const bool has_master = dtype != DType::kFloat32;
-      UpdateTask task{
-          {gradient.at(0), 0, 1}, weight.at(0), nullptr, {}, count, hyper.scalars(2), 0};
+      UpdateTask task{gradient.at(0), weight.at(0), nullptr, {}, count, hyper.scalars(2)};
       std::vector<Array> arrays{{task.weight, size_of(dtype)}};
       fill(*device, weight, 1);
       if (has_master) {
@@ -111,7 +110,7 @@ void run(const Options& options) {
       double bytes = count * input.size;
       for (const Array array : arrays) bytes += 2 * count * array.size;
 
-      const UpdateBatch batch{hyper.formula(), dtype, has_master, false, {task}};
+      const UpdateBatch batch{hyper.formula(), dtype, has_master, {task}};
       std::vector<std::function<void()>> jobs{[&] { device->update(batch); },
                                               [&] { copy(device, sink, source); }};
       if (gpu < 0) jobs.push_back([&] { plain_loop(input, arrays, count, zero); });

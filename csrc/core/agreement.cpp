@@ -30,10 +30,13 @@ constexpr Field kFields[] = {
 };
 
 // The words of a header. The first that differs is reported, so causes come before their effects.
-enum HeaderWord { kOperation, kPlan, kSubject, kGradients, kSteps, kPending, kFirstSetting };
-// An optimizer with more settings than this has the rest folded into the last.
-constexpr size_t kSettings = kHeaderWords - kFirstSetting;
-static_assert(std::size(kFields) < kSettings);
+// From kSteps on, a difference is drift: it cannot make the ranks' transfers differ.
+enum HeaderWord { kOperation, kPlan, kSubject, kGradients, kPending, kSteps, kFirstSetting };
+static_assert(std::size(kFields) < StepSummary::kSettings &&
+              kFirstSetting + StepSummary::kSettings == kHeaderWords);
+
+// Set in each word that must not be taken for an abstention.
+constexpr uint64_t kPresent = uint64_t{1} << 63;
 
 // The low bits of the subject of Operation::kBuffers: 1 + BufferLayout::first_resized.
 constexpr int kResizedBits = 24;
@@ -56,8 +59,8 @@ const char* doing(uint64_t operation) {
       return "collecting sharded optimizer state";
     case Operation::kNewPlan:
       return "taking in a new optimizer, parameter or comm hook";
-    case Operation::kAssigned:
-      return "averaging tensors that were assigned to .grad";
+    case Operation::kWrite:
+      return "writing to a sharded tensor";
   }
   return "doing something unknown";
 }
@@ -68,6 +71,9 @@ const char* remedy(uint64_t first, uint64_t second) {
   };
   if (either(Operation::kNorms) || either(Operation::kGather)) {
     return "Read .grad on every rank, or pass shard=False to fuse().";
+  }
+  if (either(Operation::kWrite)) {
+    return "Change sharded gradients and optimizer state on every rank alike.";
   }
   if (either(Operation::kLoadState)) return "Call optimizer.load_state_dict() on every rank.";
   if (either(Operation::kSaveState)) {
@@ -87,12 +93,15 @@ size_t resized_buffer(const Difference& d) {
 std::string setting_name(size_t index, const std::vector<std::string>& names) {
   if (index < std::size(kFields)) return kFields[index].name;
   const size_t named = index - std::size(kFields);
-  return named < names.size() && index < kSettings - 1 ? names[named] : "an optimizer's setting";
+  return named < names.size() && index < StepSummary::kSettings - 1 ? names[named]
+                                                                    : "an optimizer's setting";
 }
 
 // `names` are those of the settings or of the buffers, whichever the header is about.
-std::string header_differs(const Difference& d, const std::vector<std::string>& names) {
-  const std::string ranks = text("rank 0 and rank ", d.rank);
+std::string header_differs(Difference d, const std::vector<std::string>& names) {
+  d.first_value &= ~kPresent;
+  d.value &= ~kPresent;
+  const std::string ranks = text("rank ", d.first_rank, " and rank ", d.rank);
   switch (d.word) {
     case kOperation:
       return text("rank 0 is ", doing(d.first_value), " while rank ", d.rank, " is ",
@@ -113,12 +122,21 @@ std::string header_differs(const Difference& d, const std::vector<std::string>& 
                   "Do that on every rank alike.");
     case kSteps:
       return text("the optimizer's step counts differ between ", ranks,
-                  ". Load the same optimizer state on every rank.");
+                  ". Call step() alike, and load the same optimizer state, on every rank.");
     default:
       return text(setting_name(d.word - kFirstSetting, names), " differs between ", ranks,
                   ". Give every rank the same optimizer settings; a scheduler that follows the "
                   "loss needs the loss averaged over ranks.");
   }
+}
+
+// For a header that is followed by a checksum for each parameter.
+std::string report_differs(const Difference& d, const Plan& plan,
+                           const std::vector<std::string>& names) {
+  if (d.word < kHeaderWords) return header_differs(d, names);
+  return text("parameter '", plan.parameters[d.word - kHeaderWords].name, "' differs between rank ",
+              d.first_rank, " and rank ", d.rank,
+              ". Load or edit weights, and edit gradients, in the same way on every rank.");
 }
 
 template <class Function>
@@ -138,7 +156,11 @@ uint64_t digest_of(const Plan& plan) {
     if (spec.role != Role::kLocal) digest.add(spec.count);
     digest.add(static_cast<uint64_t>(spec.role));
   }
-  for (const Bucket& bucket : plan.buckets) digest.add(bucket.bytes());
+  for (const Bucket& bucket : plan.buckets) {
+    digest.add(bucket.count);
+    digest.add(static_cast<uint64_t>(bucket.dtype));
+    digest.add(static_cast<uint64_t>(bucket.compression));
+  }
   return digest.value;
 }
 
@@ -156,10 +178,17 @@ void Digest::add_real(double real) {
   add(bits);
 }
 
-std::string weights_differ(const std::string& parameter, int rank, int other_rank) {
-  return text("parameter '", parameter, "' differs between rank ", std::min(rank, other_rank),
-              " and rank ", std::max(rank, other_rank),
-              ". Load or edit weights, and edit gradients, in the same way on every rank.");
+void StepSummary::add(const std::vector<Hyper>& groups, const std::vector<Setting>& settings,
+                      uint64_t step_counts) {
+  steps_.add(step_counts);
+  for (size_t field = 0; field < std::size(kFields); ++field) {
+    for (const Hyper& group : groups) settings_[field].add_real(kFields[field].read(group));
+  }
+  for (const auto& [name, hash] : settings) {
+    const size_t index = std::find(names_.begin(), names_.end(), name) - names_.begin();
+    if (index == names_.size()) names_.push_back(name);
+    settings_[std::min(std::size(kFields) + index, kSettings - 1)].add(hash);
+  }
 }
 
 std::string sparse_gradient(const ParameterSpec& parameter) {
@@ -178,41 +207,34 @@ Agreement::Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport
                     ". Edit gradients alike on every rank; seed any noise alike too.");
       })),
       explain_sparse_(explainer([plan](const Difference& d) {
-        return text("on rank ", d.value ? d.rank : 0, ", ",
-                    sparse_gradient(plan->parameters[(d.value ? d.value : d.first_value) - 1]));
-      })) {}
+        const bool is_first = d.value == kPresent;
+        const uint64_t number = (is_first ? d.first_value : d.value) & ~kPresent;
+        return text("on rank ", is_first ? d.first_rank : d.rank, ", ",
+                    sparse_gradient(plan->parameters[number - 1]));
+      })),
+      drift_(device.allocate_mapped(sizeof(Finding))) {}
 
 Explain Agreement::explain_header(const std::vector<std::string>& names) {
   Explain& explain = header_explainers_[names];
   if (explain) return explain;
   return explain = explainer([plan = plan_, names](const Difference& d) {
-           if (d.word < kHeaderWords) return header_differs(d, names);
-           return weights_differ(plan->parameters[d.word - kHeaderWords].name, 0, d.rank);
+           return report_differs(d, *plan, names);
          });
 }
 
 Explain Agreement::explain_header(const Header& header) {
-  std::vector<std::string> names;
-  if (header.settings) {
-    for (const Setting& setting : *header.settings) names.push_back(setting.first);
-  }
-  return explain_header(names);
+  return explain_header(header.steps ? header.steps->names_ : std::vector<std::string>{});
 }
 
 uint64_t Agreement::write(const Header& header) {
-  std::array<uint64_t, kHeaderWords> words{static_cast<uint64_t>(header.operation), plan_digest_,
-                                           header.subject, header.gradients.value,
-                                           header.steps.value};
-  for (size_t field = 0; header.groups && field < std::size(kFields); ++field) {
-    Digest digest;
-    for (const Hyper& group : *header.groups) digest.add_real(kFields[field].read(group));
-    words[kFirstSetting + field] = digest.value;
-  }
-  for (size_t i = 0; header.settings && i < header.settings->size(); ++i) {
-    uint64_t& word = words[kFirstSetting + std::min(std::size(kFields) + i, kSettings - 1)];
-    Digest digest{word};
-    digest.add((*header.settings)[i].second);
-    word = digest.value;
+  std::array<uint64_t, kHeaderWords> words{static_cast<uint64_t>(header.operation) | kPresent,
+                                           plan_digest_ | kPresent, header.subject | kPresent,
+                                           header.gradients.value | kPresent};
+  if (header.steps) {
+    words[kSteps] = header.steps->steps_.value | kPresent;
+    for (size_t i = 0; i < StepSummary::kSettings; ++i) {
+      words[kFirstSetting + i] = header.steps->settings_[i].value | kPresent;
+    }
   }
   device_.upload(transport_.report(), words.data(), sizeof words);
   if (header.pending) {
@@ -233,12 +255,14 @@ void Agreement::write_checksums(const std::vector<Extent>& extents, uint64_t* su
   device_.checksum(tasks);
 }
 
-std::vector<std::vector<uint64_t>> Agreement::download(const Board& board, int64_t first_word) {
-  std::vector<uint64_t> words(board.ranks * board.words_per_rank);
-  device_.download(words.data(), board.words, words.size() * kWord);
+std::vector<std::vector<uint64_t>> Agreement::download(const Board& board, int64_t first_word,
+                                                       int64_t words) {
+  std::vector<uint64_t> all((board.ranks - 1) * board.words_per_rank + words);
+  device_.download(all.data(), board.words, all.size() * kWord);
   std::vector<std::vector<uint64_t>> reports;
-  for (auto start = words.begin(); start != words.end(); start += board.words_per_rank) {
-    reports.emplace_back(start + first_word, start + board.words_per_rank);
+  for (int rank = 0; rank < board.ranks; ++rank) {
+    const auto start = all.begin() + rank * board.words_per_rank;
+    reports.emplace_back(start + first_word, start + words);
   }
   return reports;
 }
@@ -247,22 +271,37 @@ void Agreement::on(const Header& header) {
   transport_.open(write(header), kHeaderWords, comparison(device_, explain_header(header)));
 }
 
-void Agreement::on(const Header& header, const std::vector<Extent>& weights,
-                   std::vector<int>* unequal) {
+void Agreement::on(const Header& header, const std::vector<Extent>& weights) {
   const uint64_t operation = write(header);
   write_checksums(weights, transport_.report() + kHeaderWords);
-  const Explain explain = explain_header(header);
-  const auto list_unequal = [this, explain, unequal](const Board& board, int64_t words) {
-    device_.compare(board, kHeaderWords, explain);
-    if (words == kHeaderWords) return;
-    const auto sums = download(board, kHeaderWords);
-    for (int parameter = 0; parameter < plan_->size(); ++parameter) {
-      const auto differs = [&](const auto& ours) { return ours[parameter] != sums[0][parameter]; };
-      if (std::any_of(sums.begin(), sums.end(), differs)) unequal->push_back(parameter);
-    }
-  };
   transport_.open(operation, kHeaderWords + plan_->size(),
-                  unequal ? list_unequal : comparison(device_, explain));
+                  comparison(device_, explain_header(header)));
+}
+
+void Agreement::on_allowing_drift(const Header& header, const std::vector<Extent>& weights) {
+  // Only the first drift is reported, so after it the weights need not be read.
+  const bool is_looking = !has_drifted();
+  if (is_looking && header.steps && !header.steps->names_.empty()) {
+    drift_names_ = header.steps->names_;
+  }
+  const uint64_t operation = write(header);
+  write_checksums(is_looking ? weights : std::vector<Extent>{}, transport_.report() + kHeaderWords);
+  const Explain explain = explain_header(std::vector<std::string>{});
+  transport_.open(operation, kHeaderWords + plan_->size(),
+                  [this, explain](const Board& board, int64_t words) {
+                    device_.compare(board, kSteps, explain);
+                    device_.find_difference(board, words, drift_.as<Finding>());
+                  });
+}
+
+// Acquire pairs with the release in Device::find_difference.
+bool Agreement::has_drifted() const {
+  return __atomic_load_n(&drift_.as<Finding>()->found, __ATOMIC_ACQUIRE);
+}
+
+std::string Agreement::take_drift() {
+  if (!has_drifted() || std::exchange(drift_taken_, true)) return "";
+  return report_differs(drift_.as<Finding>()->difference, *plan_, drift_names_);
 }
 
 void Agreement::on_buffers(const BufferLayout& layout) {
@@ -278,17 +317,18 @@ void Agreement::on_gradients(const std::vector<Extent>& gradients) {
 
 void Agreement::share(int sparse_parameter, const std::vector<uint64_t>& words,
                       std::vector<std::vector<uint64_t>>* all) {
-  std::vector<uint64_t> report{static_cast<uint64_t>(sparse_parameter + 1)};
+  std::vector<uint64_t> report{static_cast<uint64_t>(sparse_parameter + 1) | kPresent};
   report.insert(report.end(), words.begin(), words.end());
   device_.upload(transport_.report(), report.data(), report.size() * kWord);
-  transport_.exchange(report.size(), [this, sparse_parameter, all](const Board& board, int64_t) {
-    device_.compare(board, 1, explain_sparse_);
-    if (sparse_parameter >= 0) {
-      device_.finish();  // the others must have our report before this rank fails
-      throw InputError(sparse_gradient(plan_->parameters[sparse_parameter]));
-    }
-    if (all) *all = download(board, 1);
-  });
+  transport_.exchange(
+      report.size(), [this, sparse_parameter, all](const Board& board, int64_t count) {
+        device_.compare(board, 1, explain_sparse_);
+        if (sparse_parameter >= 0) {
+          device_.finish();  // the others must have our report before this rank fails
+          throw InputError(sparse_gradient(plan_->parameters[sparse_parameter]));
+        }
+        if (all) *all = download(board, 1, count);
+      });
 }
 
 }  // namespace fastdp

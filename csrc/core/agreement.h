@@ -40,12 +40,13 @@ using Setting = std::pair<std::string, uint64_t>;
 // What the ranks compare of one or more optimizer steps.
 class StepSummary {
  public:
+  static constexpr size_t kSettings = 42;  // any more are folded into the last
+
   void add(const std::vector<Hyper>& groups, const std::vector<Setting>& settings,
            uint64_t step_counts);
 
  private:
   friend class Agreement;
-  static constexpr size_t kSettings = 42;  // any more are folded into the last
 
   Digest steps_;
   std::array<Digest, kSettings> settings_{};  // Hyper's fields, then one for each name

@@ -20,8 +20,7 @@ void note_stream(Reduction& reduction, Stream stream) {
 
 void Engine::begin_backward(Overlap overlap, const std::vector<int>& carried, Step step) {
   guarded(false, [&] {
-    validate(step);
-    require_whole_weights();
+    validate(step, true);
     Reduction reduction{};
     reduction.overlap = overlap;
     reduction.entries.resize(plan_->size());
@@ -38,7 +37,6 @@ void Engine::begin_backward(Overlap overlap, const std::vector<int>& carried, St
     }
     reduction.step = std::move(step);
     reduction_ = std::move(reduction);
-    gathered_.assign(gathered_.size(), false);
   });
 }
 
@@ -66,20 +64,22 @@ void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream str
     entry.gradient = gradient;
     note_stream(reduction, stream);
     if (reduction.overlap == Overlap::kNone) return;
-    // The last bucket waits for the end of backward, which is near, and takes the buffers along.
+    // The last bucket waits for the end of backward, which is near, and takes the final report
+    // along.
     const int last = order_.size() - 1;
     while (reduction.sent < last && reduction.missing[order_[reduction.sent]] == 0) send_next();
   });
 }
 
-std::vector<int> Engine::finish_backward(Stream stream, char* buffers, int64_t bytes) {
+std::vector<int> Engine::finish_backward(Stream stream) {
   return guarded(true, [&] {
     Reduction& reduction = *reduction_;
     note_stream(reduction, stream);
     const int buckets = order_.size();
-    while (reduction.sent < buckets) send_next(buffers, reduction.sent == buckets - 1 ? bytes : 0);
+    while (reduction.sent < buckets) send_next();
     while (reduction.completed < buckets) complete_next();
     if (buckets > 0 && is_learning_at(buckets - 1)) learn_order();
+    publish_shard();
     // Each gradient goes back to the allocator of the stream that made it, so all must wait.
     for (const Stream producer : reduction.streams) device_->lead(producer);
     std::vector<int> used_elsewhere = std::move(reduction.used_elsewhere);
@@ -91,68 +91,99 @@ std::vector<int> Engine::finish_backward(Stream stream, char* buffers, int64_t b
 }
 
 void Engine::open_reduction() {
-  Reduction& reduction = *reduction_;
-  Header header{Operation::kBackward};
+  const Reduction& reduction = *reduction_;
+  const Step& step = reduction.step;
+  const bool updates = reduction.overlap == Overlap::kUpdate;
+  Header header{Operation::kBackward, updates};
   for (const int parameter : bucketed_) {
     if (reduction.entries[parameter].carried) header.gradients.add(parameter);
   }
-  if (header.gradients.value != 0) header.pending = work_.pending;
-  if (reduction.overlap != Overlap::kUpdate) return agreement_->on(header);
-  header.subject = 1;
-  open_step(header, reduction.step, nullptr);
-  ++steps_;
+  if (updates && plan_->has_shards()) return compare_step(header, step);
+  if (updates) note_step(step.groups, step.settings, step_counts(step));
+  const StepSummary noted = std::exchange(noted_, {});
+  if (step.is_unchecked) return agreement_->on_allowing_drift(header, {});
+  if (header.gradients.value != 0) header.pending = pending_;
+  header.steps = &noted;
+  std::vector<Role> roles{Role::kReplicated};
+  if (!plan_->has_shards()) roles.push_back(Role::kWatched);  // or else the step compares them
+  agreement_->on_allowing_drift(header, weights_to_compare(roles, reductions_, false));
 }
 
-void Engine::send_next(char* buffers, int64_t bytes) {
+void Engine::follow_producers() {
+  for (const Stream producer : reduction_->streams) device_->follow(producer);
+}
+
+void Engine::send_next() {
   Reduction& reduction = *reduction_;
   const int position = reduction.sent;
   const Bucket& bucket = bucket_at(position);
-  for (const Stream producer : reduction.streams) device_->follow(producer);
+  follow_producers();
+  if (transport_ && position == 0) open_reduction();
+  share_report(position);
+  if (!has_arena()) read_reports(position);
   if (transport_) {
-    if (position == 0) open_reduction();
-    std::vector<SumTask> tasks;
+    std::vector<Operand> operands;
     for (const int parameter : bucket.parameters) {
       const Reduction::Entry& entry = reduction.entries[parameter];
-      work_.pack(parameter, entry.gradient, entry.carried, tasks);
+      operands.push_back({parameter, &plan_->placements[parameter], entry.gradient,
+                          bucket.sharded ? nullptr : entry.mean(),
+                          entry.carried ? pending_ + parameter : nullptr});
     }
-    device_->sum(bucket.dtype, tasks);
-    transport_->scatter(bucket);
-    if (bytes > 0) transport_->broadcast(buffers, bytes);
+    transport_->reduce(bucket, operands);
   }
-  share_report(position);
-  if (transport_) transport_->launch();
   ++reduction.sent;
   // Completing waits for the other ranks. That is free on a side stream, but a CPU would stall.
   if (device_->asynchronous() || reduction.overlap == Overlap::kUpdate) complete_next();
+  release_gradients();
 }
 
 void Engine::complete_next() {
   Reduction& reduction = *reduction_;
   const int position = reduction.completed++;
-  const Bucket& bucket = bucket_at(position);
-  if (transport_) transport_->complete(bucket);
-  if (const std::vector<int>* reported = reported_with(position)) {
-    std::vector<Update> updates;
-    for (const int parameter : find_used(*reported)) {
-      const Reduction::Entry& entry = reduction.entries[parameter];
-      if (entry.update < 0) continue;
-      updates.push_back(reduction.step.updates[entry.update]);
-      updates.back().gradient = transport_ ? nullptr : entry.gradient;
-    }
-    if (reduction.overlap == Overlap::kUpdate) apply(reduction.step.groups, updates);
-  }
-  if (!transport_ || bucket.sharded || !writes_back_) return;
-  std::vector<SumTask> tasks;
-  for (const int parameter : bucket.parameters) {
-    const Reduction::Entry& entry = reduction.entries[parameter];
-    if (entry.gradient && entry.update < 0) work_.unpack(parameter, entry.gradient, tasks);
-  }
-  device_->sum(bucket.dtype, tasks);
+  if (transport_) transport_->wait(reduction.sent - reduction.completed);
+  if (has_arena()) read_reports(position);
+  if (reduction.overlap == Overlap::kUpdate) update_bucket(bucket_at(position));
 }
 
-// The parameters for which the ranks say, beside this bucket, whether they have a gradient.
+// A GPU packs a bucket later, when its side stream gets there. The streams that made the gradients
+// wait for the bucket before the latest, which has had a bucket's share of backward to be done in.
+void Engine::release_gradients() {
+  Reduction& reduction = *reduction_;
+  if (!device_->asynchronous()) {
+    reduction.released = reduction.sent;
+    return;
+  }
+  const int latest = reduction.sent - 1;
+  if (Event* event = events_[order_[latest]].get()) device_->record(event);
+  if (const Event* event = latest > 0 ? events_[order_[latest - 1]].get() : nullptr) {
+    for (const Stream producer : reduction.streams) device_->lead(producer, event);
+  }
+  reduction.released = latest;
+}
+
+void Engine::update_bucket(const Bucket& bucket) {
+  const Reduction& reduction = *reduction_;
+  std::vector<Update> updates;
+  for (const int parameter : bucket.parameters) {
+    const Reduction::Entry& entry = reduction.entries[parameter];
+    if (!entry.used || entry.update < 0) continue;
+    Update& update = updates.emplace_back(reduction.step.updates[entry.update]);
+    update.gradient = bucket.sharded ? nullptr : entry.mean();
+    if (!bucket.sharded && !update.gradient && update.count > 0) {
+      throw InputError(text("there is no room for the gradient of parameter '",
+                            plan_->parameters[parameter].name, "', which another rank used"));
+    }
+  }
+  update_and_gather(reduction.step.groups, updates, false);
+}
+
+// The parameters for which the ranks say, beside this bucket, whether they have a gradient. That
+// can wait for the last bucket, unless a bucket is updated at once or has no arena to keep its
+// means in.
 const std::vector<int>* Engine::reported_with(int position) const {
-  if (reduction_->overlap == Overlap::kUpdate) return &bucket_at(position).parameters;
+  if (reduction_->overlap == Overlap::kUpdate || (!has_arena() && plan_->arena_bytes > 0)) {
+    return &bucket_at(position).parameters;
+  }
   return position + 1 == static_cast<int>(order_.size()) ? &bucketed_ : nullptr;
 }
 
@@ -186,19 +217,32 @@ void Engine::share_report(int position) {
   }
 }
 
-// Those of the reported `parameters` for which any rank has a gradient.
-std::vector<int> Engine::find_used(const std::vector<int>& parameters) {
+void Engine::read_reports(int position) {
   Reduction& reduction = *reduction_;
-  std::vector<int> used;
-  for (size_t i = 0; i < parameters.size(); ++i) {
+  const std::vector<int>* parameters = reported_with(position);
+  for (size_t i = 0; parameters && i < parameters->size(); ++i) {
+    const int parameter = (*parameters)[i];
+    Reduction::Entry& entry = reduction.entries[parameter];
     const auto has = [i](const auto& report) { return report[i / 64] >> i % 64 & 1; };
-    if (std::none_of(reduction.reports.begin(), reduction.reports.end(), has)) continue;
-    used.push_back(parameters[i]);
-    if (reduction.entries[parameters[i]].kind != Gradient::kDense) {
-      reduction.used_elsewhere.push_back(parameters[i]);
-    }
+    entry.used = std::any_of(reduction.reports.begin(), reduction.reports.end(), has);
+    if (!entry.used || entry.kind == Gradient::kDense) continue;
+    reduction.used_elsewhere.push_back(parameter);
+    if (plan_->parameters[parameter].role == Role::kReplicated) find_room(parameter);
   }
-  return used;
+}
+
+// With an arena the mean is already there, and is copied. Without one it has yet to be reduced.
+void Engine::find_room(int parameter) {
+  char* const room = reduction_->entries[parameter].room = room_ ? room_(parameter) : nullptr;
+  if (!room) return;
+  follow_producers();  // whose earlier work may still be using that memory
+  if (!has_arena()) return;
+  const Placement& placement = plan_->placements[parameter];
+  const Bucket& bucket = plan_->buckets[placement.bucket];
+  const Sources mean =
+      packed_at(bucket, transport_->averages()->at(bucket.gradient_offset), placement.offset);
+  if (mean.first == room) return;
+  device_->sum(bucket.dtype, {{mean, room, nullptr, plan_->parameters[parameter].count}});
 }
 
 // A bucket cannot be summed before it is full on the rank where it fills up last.

@@ -42,13 +42,21 @@ std::vector<Chunk> cut_into_chunks(const Bucket& bucket, const std::vector<Opera
 // it stages are smaller, and 0 if there are none.
 int64_t part_bytes_for(const Plan& plan, int64_t chunk_bytes, bool stages_replicated);
 
+std::vector<Segment> segments_of(const Chunk& chunk, int owner);
+
+// An array that is larger than this has left the cache by the time that it is next used.
+inline constexpr int64_t kCacheBytes = 8 << 20;
+
 // Writes the segment's gradient times `scale` to its place in `part`, in the type that it travels
 // in.
 SumTask pack_task(const Bucket& bucket, const Segment& segment, float scale, char* part);
+// Gradients in that type, from element `index` of the array at `start`.
+Sources packed_at(const Bucket& bucket, const char* start, int64_t index);
 // Writes or adds `mean` to the segment's place in `shard`, this rank's of all sharded gradients.
 SumTask accumulate_task(const Bucket& bucket, const Segment& segment, const Sources& mean,
                         const Buffer& shard);
-// Copies the segment from `part` to its operand's `to`.
-CopyTask unpack_task(const Bucket& bucket, const Segment& segment, const char* part);
+// Copies the segment from `part`, where it has the weight's type, to its operand's `to`.
+CopyTask unpack_task(const Bucket& bucket, const Segment& segment, const char* part,
+                     bool bypasses_cache);
 
 }  // namespace fastdp

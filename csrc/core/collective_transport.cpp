@@ -1,209 +1,233 @@
 #include "core/collective_transport.h"
 
+#include <algorithm>
 #include <deque>
-#include <optional>
+#include <set>
+#include <tuple>
 #include <utility>
+
+#include "core/launch_queue.h"
 
 namespace fastdp {
 namespace {
 
-constexpr int64_t kWord = sizeof(uint64_t);
+struct RingSize {
+  int64_t chunk_bytes;
+  size_t slots;
+};
+
+// A host packs one chunk while others travel. A GPU's stream does one thing at a time, and a chunk
+// holds a bucket of DDP's usual size, so that this takes one launch.
+constexpr RingSize kHostRing{4 << 20, 3}, kGpuRing{32 << 20, 1};
 
 class CollectiveTransport final : public Transport {
  public:
   CollectiveTransport(std::shared_ptr<Device> device, const Plan& plan, int rank,
-                      std::shared_ptr<Communicator> communicator)
+                      std::shared_ptr<Communicator> communicator, const Allocate& allocate)
       : device_(std::move(device)),
         rank_(rank),
         ranks_(plan.ranks),
-        weights_(device_->allocate(plan.weight_bytes)),
-        gradients_(device_->allocate(plan.gradient_bytes)),
-        state_(device_->allocate(plan.state_bytes)),
-        report_(device_->allocate(report_capacity(plan) * kWord)),
-        opening_board_(device_->allocate(report_.bytes * ranks_)),
-        board_(device_->allocate(report_.bytes * ranks_)),
-        communicator_(std::move(communicator)) {}
+        communicator_(std::move(communicator)),
+        queue_(*device_, plan, rank, communicator_) {
+    const auto obtain = [&](int64_t bytes, Buffer (Device::*own)(int64_t)) {
+      if (!allocate) return (*device_.*own)(bytes);
+      const Buffer buffer = allocate(bytes);
+      device_->zero(buffer.at(0), bytes);
+      return buffer;
+    };
+    const RingSize ring = device_->asynchronous() ? kGpuRing : kHostRing;
+    part_bytes_ = part_bytes_for(plan, ring.chunk_bytes, false);
+    arena_ = obtain(plan.arena_bytes, &Device::allocate);  // `.grad` may be a view of it
+    shard_ = obtain(plan.shard_bytes, &Device::allocate_staging);
+    while (plan.has_shards() && slots_.size() < ring.slots) {
+      slots_.push_back({obtain(ranks_ * part_bytes_, &Device::allocate_staging)});
+    }
+    communicator_->warm_up(distinct_transfers(plan));
+  }
 
-  const Buffer& weights() const override { return weights_; }
-  const Buffer& state() const override { return state_; }
-  const Buffer* averages() const override { return &gradients_; }
-  uint64_t* report() override { return report_.as<uint64_t>(); }
+  int64_t bytes() const override {
+    return arena_.bytes + shard_.bytes + slots_.size() * ranks_ * part_bytes_ + queue_.bytes();
+  }
+  const Buffer& shard() const override { return shard_; }
+  const Buffer* averages() const override { return &arena_; }
+  uint64_t* report() override { return queue_.report(); }
 
   void open(uint64_t operation, int64_t words, Receiver receive) override {
-    wait();  // for weights that are still being gathered
-    opening_ = operation;
-    queue_report(opening_board_, words, std::move(receive));
+    queue_.open(operation, words, std::move(receive));
   }
 
   void exchange(int64_t words, Receiver receive) override {
-    queue_report(board_, words, std::move(receive));
+    queue_.exchange(words, std::move(receive));
   }
 
   void broadcast(char* data, int64_t bytes) override {
-    const Buffer borrowed{{std::shared_ptr<char>(), data}, bytes, board_.gpu};
-    queued_.push_back({Collective::kBroadcast, DType::kByte, borrowed});
+    const Buffer borrowed{{std::shared_ptr<char>(), data}, bytes, arena_.gpu};
+    queue_.launch({Transfer{Collective::kBroadcast, DType::kByte, borrowed}});
   }
 
-  // The library adds in the tensor's own type, so divide first, as DDP does: fp16 cannot overflow.
-  Outbox outbox(const Bucket& bucket, int owner) override {
-    return {shard(bucket, owner), 1.0f / static_cast<float>(ranks_), owner == rank_};
-  }
-
-  void scatter(const Bucket& bucket) override {
-    const Collective sum = bucket.sharded ? Collective::kReduceScatter : Collective::kAllReduce;
-    queued_.push_back({sum, bucket.gradient_dtype(), gradients(bucket)});
-  }
-
-  // Each launch of a reduction holds one bucket, and they are completed in the same order.
-  void complete(const Bucket&) override {
-    if (launched_.empty()) launch();
-    wait_for_oldest_launch();
-  }
-
-  void gather_gradients(const Bucket& bucket) override {
-    queued_.push_back({Collective::kAllGather, DType::kByte, gradients(bucket)});
-    wait();
-  }
-
-  Sources gradient(const Bucket& bucket, int owner) override {
-    return {shard(bucket, owner), 0, 1};
-  }
-
-  void update(const std::vector<UpdateBatch>& batches,
-              const std::vector<const Bucket*>& buckets) override {
-    for (const UpdateBatch& batch : batches) device_->update(batch);
-    const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kCommunication);
-    for (const Bucket* bucket : buckets) {
-      queued_.push_back({Collective::kAllGather, DType::kByte,
-                         weights_.slice(bucket->weight_offset, bucket->bytes())});
+  void reduce(const Bucket& bucket, const std::vector<Operand>& operands) override {
+    if (!bucket.sharded) return ends_.push_back(all_reduce(bucket, operands));
+    uint64_t last = 0;
+    for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, part_bytes_)) {
+      Slot& slot = next_slot();
+      last = slot.launch = reduce_scatter(bucket, chunk, slot.memory);
     }
-    launch();
+    ends_.push_back(last);
   }
 
-  void launch() override {
-    if (queued_.empty()) return;
-    Launch transfers = std::exchange(queued_, {});
-    if (opening_) pair_up(*std::exchange(opening_, std::nullopt), transfers);
-    start(std::move(transfers));
+  void gather(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
+              bool is_left_running) override {
+    if (is_left_running && !device_->asynchronous()) {
+      // Only our own calls would turn the ring, and the script may now wait for another rank that
+      // needs these weights. So all of them leave at once, from memory that goes when they arrive.
+      const Chunk all = cut_into_chunks(bucket, operands, ranks_, bucket.bytes()).front();
+      const Buffer memory =
+          device_->allocate_staging(ranks_ * all.part_count * size_of(bucket.dtype));
+      return ends_.push_back(all_gather(bucket, all, fill, memory));
+    }
+    uint64_t last = 0;
+    for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, part_bytes_)) {
+      Slot& slot = next_slot();
+      last = slot.launch = all_gather(bucket, chunk, fill, slot.memory);
+    }
+    ends_.push_back(last);
   }
 
-  void wait(size_t spared = 0) override {
-    launch();
-    while (launched_.size() > spared) wait_for_oldest_launch();
+  void wait(size_t spared) override {
+    for (; ends_.size() > spared; ends_.pop_front()) queue_.wait_for(ends_.front());
+    if (spared == 0) queue_.drain();
   }
 
   void abandon(const std::string& reason) noexcept override { communicator_->abort(reason); }
 
  private:
-  struct Transfer {
-    Collective collective;
-    DType dtype;
-    Buffer data;
-    Receiver receive = nullptr;  // if `data` is a board
-    int64_t words = 0;           // of each report, that mean anything
+  struct Slot {
+    Buffer memory;
+    uint64_t launch = 0;  // the latest that used it
   };
-  using Launch = std::vector<Transfer>;
 
-  void queue_report(const Buffer& board, int64_t words, Receiver receive) {
-    device_->copy(board.at(rank_ * words * kWord), report(), words * kWord);
-    queued_.push_back({Collective::kAllGather, DType::kByte, board.slice(0, ranks_ * words * kWord),
-                       std::move(receive), words});
+  Slot& next_slot() {
+    Slot& slot = slots_[turns_++ % slots_.size()];
+    queue_.wait_for(slot.launch);
+    return slot;
   }
 
-  // Unless `transfers` are what the others expect, first compares headers in a launch that is.
-  void pair_up(uint64_t operation, const Launch& transfers) {
-    Opening actual{operation, {}};
-    for (const Transfer& transfer : transfers) {
-      actual.transfers.push_back({transfer.collective, transfer.dtype, transfer.data.bytes});
-    }
-    const int64_t header_bytes = kHeaderWords * kWord;
-    const Opening* forecast = communicator_->forecast.next();
-    const Opening header_alone{operation,
-                               {{Collective::kAllGather, DType::kByte, ranks_ * header_bytes}}};
-    const Opening expected = forecast ? *forecast : header_alone;
-    communicator_->forecast.record(actual);
-    if (expected == actual) return;
+  // The library adds in the tensor's own type, so divide first, as DDP does: fp16 cannot overflow.
+  float scale() const { return 1.0f / static_cast<float>(ranks_); }
 
-    Launch dummies;
-    for (const TransferShape& shape : expected.transfers) {
-      // Only a wrong forecast allocates, and `board_` may hold a report that is queued.
-      const Buffer data = forecast ? device_->allocate(shape.bytes) : header_board_;
-      dummies.push_back({shape.collective, shape.dtype, data});
-    }
-    Transfer& headers = dummies.front();
-    const Transfer& ours = transfers.front();
-    device_->copy(headers.data.at(rank_ * (headers.data.bytes / ranks_)),
-                  ours.data.at(rank_ * ours.words * kWord), header_bytes);
-    headers.receive = ours.receive;
-    headers.words = kHeaderWords;
-    start(std::move(dummies));
-    wait_for_oldest_launch();
+  Transfer reducing(const Bucket& bucket) const {
+    return {Collective::kAllReduce, bucket.gradient_dtype(),
+            arena_.slice(bucket.gradient_offset, bucket.gradient_bytes())};
   }
 
-  void start(Launch transfers) {
-    for (const auto& [collective, dtype, data, receive, words] : transfers) {
-      switch (collective) {
-        case Collective::kReduceScatter:
-          communicator_->reduce_scatter(data, dtype);
-          break;
-        case Collective::kAllReduce:
-          communicator_->all_reduce(data, dtype);
-          break;
-        case Collective::kAllGather:
-          communicator_->all_gather(data);
-          break;
-        case Collective::kBroadcast:
-          communicator_->broadcast(data);
+  Transfer scattering(const Bucket& bucket, const Chunk& chunk, const Buffer& memory) const {
+    const DType dtype = bucket.gradient_dtype();
+    return {Collective::kReduceScatter, dtype,
+            memory.slice(0, ranks_ * chunk.part_count * size_of(dtype))};
+  }
+
+  Transfer gathering(const Bucket& bucket, const Chunk& chunk, const Buffer& memory) const {
+    return {Collective::kAllGather, DType::kByte,
+            memory.slice(0, ranks_ * chunk.part_count * size_of(bucket.dtype))};
+  }
+
+  char* part_of(const Transfer& transfer, int owner) const {
+    return transfer.data.at(owner * (transfer.data.bytes / ranks_));
+  }
+
+  uint64_t all_reduce(const Bucket& bucket, const std::vector<Operand>& operands) {
+    const Transfer transfer = reducing(bucket);
+    std::vector<SumTask> packs, unpacks;
+    for (const Operand& operand : operands) {
+      const Placement& placement = *operand.placement;
+      if (placement.pieces.empty()) continue;
+      const int64_t count = placement.pieces.back().in_parameter + placement.pieces.back().count;
+      const Segment whole{{rank_, 0, 0, count}, &operand, placement.offset};
+      SumTask& pack = packs.emplace_back(pack_task(bucket, whole, scale(), transfer.data.at(0)));
+      pack.bypasses_cache = arena_.bytes > kCacheBytes && pack.to != operand.from;
+      if (!operand.to || operand.to == pack.to) continue;
+      unpacks.push_back({packed_at(bucket, pack.to, 0), operand.to, nullptr, count,
+                         Compression::kNone, arena_.bytes > kCacheBytes});
+    }
+    device_->sum(bucket.dtype, packs);
+    return queue_.launch({transfer, [this, dtype = bucket.dtype, unpacks = std::move(unpacks)] {
+                            device_->sum(dtype, unpacks);
+                          }});
+  }
+
+  uint64_t reduce_scatter(const Bucket& bucket, const Chunk& chunk, const Buffer& memory) {
+    const Transfer transfer = scattering(bucket, chunk, memory);
+    std::vector<SumTask> packs, sums;
+    for (const Segment& segment : chunk.segments) {
+      char* const part = part_of(transfer, segment.owner);
+      packs.push_back(pack_task(bucket, segment, scale(), part));
+      if (segment.owner != rank_) continue;
+      sums.push_back(
+          accumulate_task(bucket, segment, packed_at(bucket, part, segment.in_part), shard_));
+    }
+    device_->sum(bucket.dtype, packs);
+    return queue_.launch({transfer, [this, dtype = bucket.dtype, sums = std::move(sums)] {
+                            device_->sum(dtype, sums);
+                          }});
+  }
+
+  uint64_t all_gather(const Bucket& bucket, const Chunk& chunk, const Fill& fill,
+                      const Buffer& memory) {
+    const Transfer transfer = gathering(bucket, chunk, memory);
+    fill(segments_of(chunk, rank_), part_of(transfer, rank_));
+    std::vector<CopyTask> copies;
+    for (const Segment& segment : chunk.segments) {
+      if (segment.owner == rank_) continue;
+      copies.push_back(unpack_task(bucket, segment, part_of(transfer, segment.owner),
+                                   shard_.bytes > kCacheBytes));
+    }
+    return queue_.launch({transfer, [this, copies = std::move(copies)] { device_->copy(copies); }});
+  }
+
+  // One of each shape that a step over all parameters makes.
+  std::vector<Transfer> distinct_transfers(const Plan& plan) const {
+    std::vector<Transfer> transfers;
+    std::set<std::tuple<Collective, DType, int64_t>> seen;
+    const auto add = [&](const Transfer& t) {
+      if (seen.insert({t.collective, t.dtype, t.data.bytes}).second) transfers.push_back(t);
+    };
+    for (const Bucket& bucket : plan.buckets) {
+      if (!bucket.sharded) {
+        add(reducing(bucket));
+        continue;
+      }
+      std::vector<Operand> operands;
+      for (const int index : bucket.parameters) {
+        operands.push_back({index, &plan.placements[index], nullptr, nullptr});
+      }
+      for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, part_bytes_)) {
+        add(scattering(bucket, chunk, slots_.front().memory));
+        add(gathering(bucket, chunk, slots_.front().memory));
       }
     }
-    launched_.push_back(std::move(transfers));
-  }
-
-  // Receivers come last: one may throw, and borrowed memory must be out of use by then.
-  void wait_for_oldest_launch() {
-    const Launch transfers = std::move(launched_.front());
-    launched_.pop_front();
-    for (const Transfer& transfer : transfers) {
-      // Reports are tiny, so the time that they take is that of the slowest rank's arrival.
-      const Stopwatch::Lap lap(device_->stopwatch,
-                               transfer.receive ? Stopwatch::kWaiting : Stopwatch::kCommunication);
-      communicator_->wait_for_oldest();
-    }
-    for (const Transfer& transfer : transfers) {
-      if (!transfer.receive) continue;
-      const int64_t stride = transfer.data.bytes / ranks_ / kWord;
-      transfer.receive({transfer.data.as<uint64_t>(), ranks_, stride}, transfer.words);
-    }
-  }
-
-  Buffer gradients(const Bucket& bucket) const {
-    return gradients_.slice(bucket.gradient_offset, bucket.gradient_bytes());
-  }
-
-  char* shard(const Bucket& bucket, int owner) const {
-    return gradients_.at(bucket.gradient_offset + owner * bucket.gradient_shard_bytes());
+    return transfers;
   }
 
   std::shared_ptr<Device> device_;
   int rank_;
   int ranks_;
-  Buffer weights_, gradients_, state_, report_, opening_board_, board_;
-  Buffer header_board_ = device_->allocate(ranks_ * kHeaderWords * kWord);
+  int64_t part_bytes_;
+  Buffer arena_, shard_;
+  std::vector<Slot> slots_;
+  uint64_t turns_ = 0;
   std::shared_ptr<Communicator> communicator_;
-  std::optional<uint64_t> opening_;  // the operation whose header is first in `queued_`
-  Launch queued_;
-  std::deque<Launch> launched_;
+  LaunchQueue queue_;
+  std::deque<uint64_t> ends_;  // the last launch of each reduction or gather not yet waited for
 };
 
 }  // namespace
 
 std::shared_ptr<Transport> make_collective_transport(std::shared_ptr<Device> device,
                                                      const Plan& plan, int rank,
-                                                     std::shared_ptr<Communicator> communicator) {
-  const auto transport =
-      std::make_shared<CollectiveTransport>(std::move(device), plan, rank, communicator);
-  communicator->warm_up(plan, *transport->averages(), transport->weights());
-  return transport;
+                                                     std::shared_ptr<Communicator> communicator,
+                                                     const Allocate& allocate) {
+  return std::make_shared<CollectiveTransport>(std::move(device), plan, rank,
+                                               std::move(communicator), allocate);
 }
 
 }  // namespace fastdp

@@ -4,46 +4,10 @@
 
 #include <memory>
 
-#include "core/forecast.h"
+#include "core/communicator.h"
 #include "core/transport.h"
 
 namespace fastdp {
-
-struct Transfer {
-  Collective collective;
-  DType dtype;  // kByte unless it sums
-  Buffer data;
-};
-
-// In-place collectives on device memory. Each starts after the device's work so far, and the
-// device's work after wait() sees its result. Where `data` has parts, they are equal in size
-// and in rank order.
-class Communicator {
- public:
-  virtual ~Communicator() = default;
-  // Collective: readies the library for transfers of these shapes. Their memory is all zeros.
-  virtual void warm_up(const std::vector<Transfer>&) {}
-  // Sums. The other ranks' parts are left undefined.
-  virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
-  virtual void all_reduce(const Buffer& data, DType dtype) = 0;
-  virtual void all_gather(const Buffer& data) = 0;
-  // From rank 0.
-  virtual void broadcast(const Buffer& data) = 0;
-  virtual void wait() = 0;
-  // Needs to wait only for the oldest collective that has not been waited for.
-  virtual void wait_for_oldest() { wait(); }
-  virtual void abort(const std::string& reason) noexcept = 0;
-
-  // Every transport over this communicator adds to one sequence of collectives.
-
-  // Returns the transfer's number in that sequence, counting from 1.
-  uint64_t start(const Transfer& transfer);
-  void wait_for(uint64_t number);
-  Forecast forecast;
-
- private:
-  uint64_t started_ = 0, finished_ = 0;
-};
 
 // Device memory from elsewhere, such as torch's allocator: aligned to 16 bytes, and with no work
 // queued on it. It must not be reused until the device has finished.

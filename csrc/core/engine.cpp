@@ -1,30 +1,38 @@
 // The engine between steps. backward.cpp and step.cpp have the rest.
 #include "core/engine.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
 namespace fastdp {
+namespace {
+
+// A smaller part would cost more to set up than to read.
+constexpr int64_t kLeastComparedBytes = 4096;
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
                std::shared_ptr<Transport> transport, int rank, const float* pending)
     : plan_(std::move(plan)),
       device_(std::move(device)),
       transport_(std::move(transport)),
-      work_{*plan_, transport_.get(), rank, pending},
+      rank_(rank),
+      pending_(pending),
       weights_(plan_->size()),
-      gathered_(plan_->buckets.size()),
       order_(plan_->buckets.size()),
-      events_(plan_->buckets.size()),
       process_(getpid()) {
   std::iota(order_.begin(), order_.end(), 0);
   position_of_ = order_;
   if (transport_) {
     agreement_.emplace(plan_, *device_, *transport_);
-  } else if (plan_->ranks > 1 || plan_->weight_bytes > 0) {
+  } else if (plan_->ranks > 1 || plan_->has_shards()) {
     throw InputError("several ranks, or sharded parameters, need a transport");
   }
+  if (plan_->has_shards() && !pending_) throw InputError("sharded parameters need pending factors");
   for (const Bucket& bucket : plan_->buckets) {
+    events_.push_back(bucket.sharded ? device_->make_event() : nullptr);
     bucketed_.insert(bucketed_.end(), bucket.parameters.begin(), bucket.parameters.end());
   }
 }
@@ -50,42 +58,118 @@ void Engine::bind_weights(std::vector<char*> weights) {
   });
 }
 
+std::vector<Extent> Engine::weights_to_compare(const std::vector<Role>& roles, int64_t turn,
+                                               bool whole) const {
+  std::vector<Extent> extents;
+  for (int parameter = 0; parameter < plan_->size(); ++parameter) {
+    const ParameterSpec& spec = plan_->parameters[parameter];
+    if (!spec.compared || !weights_[parameter]) continue;
+    if (std::find(roles.begin(), roles.end(), spec.role) == roles.end()) continue;
+    const int64_t bytes = spec.count * size_of(spec.dtype);
+    const int64_t part = round_up(bytes / kChecksumPeriod + 1, kLeastComparedBytes);
+    const int64_t start = (turn + parameter) % kChecksumPeriod * part;
+    if (whole) {
+      extents.push_back({parameter, weights_[parameter], bytes});
+    } else if (start < bytes) {
+      extents.push_back({parameter, weights_[parameter] + start, std::min(part, bytes - start)});
+    }
+  }
+  return extents;
+}
+
+void Engine::note_step(const std::vector<Hyper>& groups, const std::vector<Setting>& settings,
+                       uint64_t step_counts) {
+  noted_.add(groups, settings, step_counts);
+}
+
+// A forked child does not have the memory that a GPU reports in.
+std::string Engine::take_drift() {
+  return agreement_ && getpid() == process_ ? agreement_->take_drift() : "";
+}
+
+void Engine::require_sharded(int parameter) const {
+  const ParameterSpec& spec = plan_->parameters.at(parameter);
+  if (spec.role != Role::kSharded)
+    throw InputError(text("parameter '", spec.name, "' is not sharded"));
+}
+
+int64_t Engine::offset_in_shard(int parameter, const Piece& piece) const {
+  const Bucket& bucket = plan_->buckets[plan_->placements[parameter].bucket];
+  return bucket.gradient_offset + piece.in_shard * size_of(bucket.dtype);
+}
+
+void Engine::publish_shard() {
+  if (transport_ && transport_->one_sided()) transport_->one_sided()->publish_shard();
+}
+
+GradientPiece Engine::gradient_piece(int parameter) const {
+  require_sharded(parameter);
+  const Piece piece = plan_->piece_of(parameter, rank_);
+  const int64_t bytes = piece.count * size_of(plan_->parameters[parameter].dtype);
+  return {transport_->shard().slice(offset_in_shard(parameter, piece), bytes), piece.in_parameter,
+          piece.count};
+}
+
 void Engine::read_gradient(int parameter, char* to, Stream stream) {
+  require_sharded(parameter);
   guarded(false, [&] {
-    const int index = plan_->placements.at(parameter).bucket;
-    if (!transport_ || index < 0) throw InputError("this parameter's gradient is not averaged");
-    const Bucket& bucket = plan_->buckets[index];
+    const DType dtype = plan_->parameters[parameter].dtype;
+    OneSided* peers = transport_->one_sided();
     device_->follow(stream);
-    if (bucket.sharded && !gathered_[index]) {
-      if (!transport_->one_sided()) {
-        agreement_->on({Operation::kGather, static_cast<uint64_t>(index)});
-        transport_->wait();
-        device_->finish();  // a lone reader must get the error, not garbage
-      }
-      transport_->gather_gradients(bucket);
-      gathered_[index] = true;
-      ++gathers_;
+    if (peers) {
+      peers->await_shards();
+    } else {
+      gather_gradient(parameter, to);
     }
     std::vector<SumTask> tasks;
-    work_.unpack(parameter, to, tasks);
-    device_->sum(bucket.dtype, tasks);
+    for (const Piece& piece : plan_->placements[parameter].pieces) {
+      char* const place = to + piece.in_parameter * size_of(dtype);
+      const Buffer& shard = peers ? peers->shard_of(piece.owner) : transport_->shard();
+      const bool is_gathered = !peers && piece.owner != rank_;
+      const char* from = is_gathered ? place : shard.at(offset_in_shard(parameter, piece));
+      tasks.push_back({{from, 0, 1, 1, pending_ + parameter}, place, nullptr, piece.count});
+    }
+    device_->sum(dtype, tasks);
     device_->lead(stream);
+    ++gathers_;
   });
 }
 
-void Engine::sum_squares_of(int owner, double* row, bool weights) {
+// Writes the other ranks' pieces to `to`.
+void Engine::gather_gradient(int parameter, char* to) {
+  agreement_->on({Operation::kGather, static_cast<uint64_t>(parameter)});
+  transport_->wait();
+  device_->finish();  // a lone reader must get the error, not garbage
+  const Placement& placement = plan_->placements[parameter];
+  const Bucket& bucket = plan_->buckets[placement.bucket];
+  const auto copy_into = [&](const std::vector<Segment>& segments, char* part) {
+    const int64_t size = size_of(bucket.dtype);
+    for (const Segment& segment : segments) {
+      device_->copy(part + segment.in_part * size,
+                    transport_->shard().at(offset_in_shard(parameter, segment)),
+                    segment.count * size);
+    }
+  };
+  transport_->gather(bucket, {{parameter, &placement, nullptr, to}}, copy_into, false);
+  transport_->wait();
+}
+
+void Engine::sum_squares_of(int owner, const Buffer& shard, double* row, bool weights) {
   device_->zero(row, (1 + weights) * plan_->size() * sizeof(double));
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     std::vector<SquaresTask> tasks;
     for (const int parameter : bucketed_) {
       const ParameterSpec& spec = plan_->parameters[parameter];
-      if (spec.role == Role::kSharded && spec.dtype == dtype) {
-        work_.square(parameter, owner, row + parameter, tasks);
-        double* out = row + plan_->size() + parameter;
-        if (weights) work_.square_weight(parameter, owner, weights_[parameter], out, tasks);
-      }
+      if (spec.role != Role::kSharded || spec.dtype != dtype) continue;
+      const Piece piece = plan_->piece_of(parameter, owner);
+      if (piece.count == 0) continue;
+      tasks.push_back({shard.at(offset_in_shard(parameter, piece)), piece.count, row + parameter});
+      if (!weights) continue;
+      if (!weights_[parameter]) throw InputError(text("weight '", spec.name, "' is not bound"));
+      tasks.push_back({weights_[parameter] + piece.in_parameter * size_of(dtype), piece.count,
+                       row + plan_->size() + parameter});
     }
-    if (!tasks.empty()) device_->sum_squares(dtype, tasks);
+    device_->sum_squares(dtype, tasks);
   }
 }
 
@@ -97,21 +181,30 @@ void Engine::sum_squares(double* table, Stream stream, bool weights) {
     if (OneSided* peers = transport_->one_sided()) {
       using Clock = std::chrono::steady_clock;
       const auto start = Clock::now();
-      sum_squares_of(work_.rank, table + work_.rank * count, weights);
-      peers->publish_squares(table + work_.rank * count, weights);
+      sum_squares_of(rank_, transport_->shard(), table + rank_ * count, weights);
+      peers->publish_squares(table + rank_ * count, weights);
       // The others may not be taking a norm at all. Wait about as long as one row takes to compute.
-      const auto deadline = Clock::now() + (Clock::now() - start) + std::chrono::microseconds(200);
+      const auto row_time = Clock::now() - start;
+      peers->await_shards();
+      const auto deadline = Clock::now() + row_time + std::chrono::microseconds(200);
       for (int owner = 0; owner < plan_->ranks; ++owner) {
         double* row = table + owner * count;
-        if (owner != work_.rank && !peers->fetch_squares(owner, row, weights, deadline)) {
-          sum_squares_of(owner, row, weights);
+        if (owner != rank_ && !peers->fetch_squares(owner, row, weights, deadline)) {
+          sum_squares_of(owner, peers->shard_of(owner), row, weights);
         }
       }
     } else {
       agreement_->on({Operation::kNorms, weights});
-      sum_squares_of(work_.rank, reinterpret_cast<double*>(transport_->report()), weights);
+      double* row = reinterpret_cast<double*>(transport_->report());
+      sum_squares_of(rank_, transport_->shard(), row, weights);
       transport_->exchange(count, [&](const Board& board, int64_t) {
-        device_->copy(table, board.words, plan_->ranks * count * sizeof(double));
+        std::vector<CopyTask> rows;
+        for (int owner = 0; owner < board.ranks; ++owner) {
+          rows.push_back({reinterpret_cast<const char*>(board.words + owner * board.words_per_rank),
+                          reinterpret_cast<char*>(table + owner * count),
+                          count * int64_t{sizeof(double)}});
+        }
+        device_->copy(rows);
       });
       transport_->wait();
     }
@@ -138,6 +231,7 @@ void Engine::barrier(Operation operation, Stream stream, uint64_t subject) {
       agreement_->on({operation, subject});
       transport_->wait();
     }
+    publish_shard();  // which the caller may have written to
     device_->finish();
   });
 }

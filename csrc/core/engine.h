@@ -123,10 +123,15 @@ class Engine {
   template <class Body>
   auto guarded(bool in_backward, Body body);
   void record_failure(std::exception_ptr error, const std::string& reason);
-  const Placement& sharded_placement(int parameter) const;
-  char* mean_of(const Placement& placement, const Piece& piece) const;
-  void sum_squares_of(int owner, double* row, bool weights);
-  std::vector<Extent> weights_to_compare(bool sharded, bool replicated, int64_t turn,
+  void require_sharded(int parameter) const;
+  bool is_sharded(const Update& update) const {
+    return plan_->parameters[update.parameter].role == Role::kSharded;
+  }
+  int64_t offset_in_shard(int parameter, const Piece& piece) const;
+  void publish_shard();
+  void gather_gradient(int parameter, char* to);
+  void sum_squares_of(int owner, const Buffer& shard, double* row, bool weights);
+  std::vector<Extent> weights_to_compare(const std::vector<Role>& roles, int64_t turn,
                                          bool whole) const;
 
   // backward.cpp
@@ -139,23 +144,24 @@ class Engine {
   bool is_learning_at(int position) const;
   void share_report(int position);
   void read_reports(int position);
-  void unpack_into_rooms(const std::vector<int>& parameters);
+  bool has_arena() const { return transport_ && transport_->averages(); }
+  void find_room(int parameter);
   void update_bucket(const Bucket& bucket);
   void learn_order();
 
   // step.cpp
-  void require_whole_weights() const;
   void validate(const Step& step, bool has_kernel) const;
-  void compare_step(Header header, const Step& step);
   void begin_step(const Step& step, Stream stream);
+  uint64_t step_counts(const Step& step) const;
+  void compare_step(Header header, const Step& step);
   void compare_edited_gradients(const Step& step);
   UpdateTask own_task(const Update& update, const Scalars& scalars) const;
-  void apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates,
-             bool leaves_gathering, Stream stream);
+  void update_pieces(const Step& step);
+  void update_and_gather(const std::vector<Hyper>& groups, const std::vector<Update>& updates,
+                         bool leaves_gathering);
+  void copy_weights(const Step& step);
   void gather(const std::vector<Update>& updates, const Transport::Fill& fill,
-              bool leaves_gathering, Stream stream);
-  void copy_weights(const std::vector<Update>& updates, bool leaves_gathering, Stream stream);
-  Event* event_of(int bucket);
+              bool leaves_gathering);
 
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Device> device_;
@@ -172,7 +178,7 @@ class Engine {
   std::optional<Reduction> reduction_;
   StepSummary noted_;  // since the last reduction
   std::vector<int> gathering_;
-  std::vector<std::shared_ptr<Event>> events_;  // by bucket: the end of its latest transfer
+  std::vector<std::shared_ptr<Event>> events_;  // by sharded bucket: the end of its latest transfer
   std::vector<Stream> model_streams_;
   Stream step_stream_ = 0;
   int64_t reductions_ = 0, steps_ = 0, gathers_ = 0;

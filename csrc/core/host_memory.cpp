@@ -20,11 +20,23 @@ namespace {
 // The system refuses a mapping of no bytes.
 int64_t mapped_size(int64_t bytes) { return std::max<int64_t>(bytes, 1); }
 
-Buffer map(int64_t bytes, int flags, int descriptor) {
-  const int64_t size = mapped_size(bytes);
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+char* map(int64_t bytes, int flags, int descriptor) {
+  void* data = mmap(nullptr, mapped_size(bytes), PROT_READ | PROT_WRITE, flags, descriptor, 0);
   if (data == MAP_FAILED) throw_errno(text("cannot map ", bytes, " bytes"));
-  return {{static_cast<char*>(data), [size](char* start) { munmap(start, size); }}, bytes};
+  return static_cast<char*>(data);
+}
+
+// A forked child does not get this mapping, so it cannot write into the ranks' memory. Nor may it
+// unmap the addresses, where it may have put something else.
+Buffer map_shared(int64_t bytes, int descriptor) {
+  const auto unmap = [bytes, process = getpid()](char* start) {
+    if (getpid() == process) munmap(start, mapped_size(bytes));
+  };
+  const Buffer buffer{{map(bytes, MAP_SHARED, descriptor), unmap}, bytes};
+  if (madvise(buffer.at(0), mapped_size(bytes), MADV_DONTFORK) != 0) {
+    throw_errno("cannot keep shared memory from forked processes");
+  }
+  return buffer;
 }
 
 flock whole_file_lock() {
@@ -36,7 +48,10 @@ flock whole_file_lock() {
 
 }  // namespace
 
-Buffer map_private(int64_t bytes) { return map(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1); }
+Buffer map_private(int64_t bytes) {
+  const auto unmap = [bytes](char* start) { munmap(start, mapped_size(bytes)); };
+  return {{map(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1), unmap}, bytes};
+}
 
 SharedSegments::File::File(File&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -65,7 +80,7 @@ SharedSegments::SharedSegments(const Group& group, int64_t bytes)
     // The system drops this lock when we exit, however we exit, and a forked child never holds it.
     flock lock = whole_file_lock();
     if (fcntl(own, F_SETLK, &lock) != 0) throw_errno("cannot lock shared memory");
-    buffers_[group.rank] = map(bytes, MAP_SHARED, own);
+    buffers_[group.rank] = map_shared(bytes, own);
     address = text("/proc/", getpid(), "/fd/", own, " ", label);
   } catch (const TrainingError& error) {
     problem = error.what();
@@ -94,7 +109,7 @@ void SharedSegments::attach(int rank, const std::string& address, int64_t bytes)
   }
   files_[rank] = File(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (files_[rank].get() < 0) throw_errno(text("cannot open the memory of rank ", rank));
-  buffers_[rank] = map(bytes, MAP_SHARED, files_[rank].get());
+  buffers_[rank] = map_shared(bytes, files_[rank].get());
 }
 
 bool SharedSegments::is_held_by(int rank) const {

@@ -16,7 +16,7 @@ Buffer map_private(int64_t bytes);
 //
 // Segments are anonymous files that the other ranks open through /proc. They have no name to leave
 // behind or for another job to find, do not count against the size of /dev/shm, and last as long as
-// anyone maps them.
+// anyone maps them. A forked child does not map them.
 class SharedSegments {
  public:
   // Collective. Throws UnavailableError on every rank if any cannot map all of them.

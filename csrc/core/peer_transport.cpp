@@ -7,119 +7,156 @@ namespace fastdp {
 namespace {
 
 constexpr int64_t kWord = sizeof(uint64_t);
+// Keeps a small model's broadcasts to few rounds.
+constexpr int64_t kLeastSlotBytes = 256 << 10;
+
+int64_t slot_bytes(int ranks, int64_t part_bytes) {
+  return std::max(ranks * part_bytes, kLeastSlotBytes);
+}
+
+// Whether an owner's own term goes through its slot like the others'.
+bool packs_own_term(const Bucket& bucket, const Segment& segment) {
+  return bucket.compression != Compression::kNone || !segment.operand->from;
+}
 
 }  // namespace
 
 const char* awaited_action(Counter counter) {
   switch (counter) {
-    case Counter::kBegin:
+    case Counter::kReported:
       return "to reach the same backward() or step()";
-    case Counter::kArrived:
-      return "to send its gradients";
-    case Counter::kOpen:
-      return "to start the update";
-    case Counter::kDone:
+    case Counter::kStaged:
+      return "to send its gradients or weights";
+    case Counter::kPublished:
       break;
   }
-  return "to finish the update";
+  return "to finish averaging its gradients";
 }
 
-PeerArenas PeerArenas::make(const Plan& plan,
-                            const std::function<std::vector<Buffer>(int64_t)>& share) {
-  // A braced list is evaluated in order, which keeps these collectives in step.
-  return {share(plan.weight_bytes), share(plan.gradient_bytes), share(plan.state_bytes),
-          share(2 * report_capacity(plan) * kWord)};
+PeerMemory PeerMemory::make(const Plan& plan, int64_t chunk_bytes, const ShareMemory& share) {
+  const int64_t part_bytes = part_bytes_for(plan, chunk_bytes, true);
+  return {part_bytes,
+          share(2 * (slot_bytes(plan.ranks, part_bytes) + report_capacity(plan) * kWord))};
 }
 
 PeerTransport::PeerTransport(std::shared_ptr<Device> device, const Plan& plan, int rank,
-                             PeerArenas arenas)
+                             PeerMemory memory, Buffer shard)
     : device_(std::move(device)),
       rank_(rank),
       ranks_(plan.ranks),
       report_bytes_(report_capacity(plan) * kWord),
-      arenas_(std::move(arenas)),
-      board_(device_->allocate(ranks_ * report_bytes_)),
-      replica_offsets_(device_->allocate(ranks_ * kWord)) {
-  const auto address = [&](int of) {
-    return reinterpret_cast<intptr_t>(arenas_.weights[of].at(0));
-  };
-  std::vector<int64_t> offsets;
-  for (int other = 0; other < ranks_; ++other) {
-    if (other != rank_) offsets.push_back(address(other) - address(rank_));
-  }
-  device_->upload(replica_offsets_.at(0), offsets.data(), (ranks_ - 1) * kWord);
+      slot_bytes_(slot_bytes(ranks_, memory.part_bytes)),
+      memory_(std::move(memory)),
+      shard_(std::move(shard)),
+      board_(device_->allocate_staging(ranks_ * report_bytes_)) {}
+
+int64_t PeerTransport::bytes() const {
+  return memory_.staging[rank_].bytes + shard_.bytes + board_.bytes;
 }
 
-// Two reports take turns. We write number n + 1 after all have begun n, and so have read n - 1.
-uint64_t* PeerTransport::report_of(int rank, uint64_t operation) const {
-  return reinterpret_cast<uint64_t*>(arenas_.reports[rank].at(operation % 2 * report_bytes_));
+// Two reports take turns. We write number n + 1 after all have reported n, and so have read n - 1.
+uint64_t* PeerTransport::report_of(int rank, uint64_t number) const {
+  char* const reports = memory_.staging[rank].at(2 * slot_bytes_);
+  return reinterpret_cast<uint64_t*>(reports + number % 2 * report_bytes_);
 }
 
-void PeerTransport::begin() {
-  signal(Counter::kBegin, ++begun_);
-  await(Counter::kBegin, begun_);
+char* PeerTransport::slot_of(int rank, uint64_t round) const {
+  return memory_.staging[rank].at(round % 2 * slot_bytes_);
+}
+
+char* PeerTransport::part_of(int rank, uint64_t round, int writer) const {
+  return slot_of(rank, round) + writer * memory_.part_bytes;
 }
 
 void PeerTransport::exchange(int64_t words, Receiver receive) {
-  const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kWaiting);
-  begin();
+  meet(Counter::kReported, ++reports_);
+  std::vector<CopyTask> tasks;
   for (int other = 0; other < ranks_; ++other) {
-    device_->copy(board_.at(other * words * kWord), report_of(other, begun_), words * kWord);
+    tasks.push_back({reinterpret_cast<char*>(report_of(other, reports_)),
+                     board_.at(other * words * kWord), words * kWord});
   }
+  device_->copy(tasks);
   receive({board_.as<uint64_t>(), ranks_, words}, words);
 }
 
 void PeerTransport::broadcast(char* data, int64_t bytes) {
-  for (int64_t done = 0; done < bytes; done += report_bytes_) {
-    const int64_t part = std::min(report_bytes_, bytes - done);
-    if (rank_ == 0) device_->copy(report(), data + done, part);
-    begin();
-    if (rank_ != 0) device_->copy(data + done, report_of(0, begun_), part);
+  for (int64_t done = 0; done < bytes; done += slot_bytes_) {
+    const int64_t length = std::min(slot_bytes_, bytes - done);
+    if (rank_ == 0) device_->copy(slot_of(0, rounds_ + 1), data + done, length);
+    meet(Counter::kStaged, ++rounds_);
+    if (rank_ != 0) device_->copy(data + done, slot_of(0, rounds_), length);
   }
 }
 
-char* PeerTransport::slot(const Bucket& bucket, int owner, int sender) const {
-  return arenas_.inboxes[owner].at(bucket.gradient_offset + sender * bucket.gradient_shard_bytes());
-}
-
-Sources PeerTransport::inbox(const Bucket& bucket, int owner) const {
-  return {slot(bucket, owner, 0), bucket.gradient_shard_bytes(), ranks_,
-          1.0f / static_cast<float>(ranks_)};
-}
-
-Outbox PeerTransport::outbox(const Bucket& bucket, int owner) {
-  return {slot(bucket, owner, rank_), 1.0f, true};
-}
-
-void PeerTransport::scatter(const Bucket&) { signal(Counter::kArrived, ++arrived_); }
-
-void PeerTransport::complete(const Bucket& bucket) {
-  if (all_arrived_ < arrived_) await(Counter::kArrived, all_arrived_ = arrived_);
-  if (bucket.sharded) return;
-  // Every rank reads all of a replicated bucket. The owner first averages its inbox into its own
-  // slot, so that this costs one read per element however many ranks there are.
-  device_->sum(bucket.gradient_dtype(),
-               {{inbox(bucket, rank_), slot(bucket, rank_, rank_), nullptr, bucket.shard_count}});
-  signal(Counter::kArrived, ++arrived_);
-  await(Counter::kArrived, all_arrived_ = arrived_);
-}
-
-Sources PeerTransport::gradient(const Bucket& bucket, int owner) {
-  return bucket.sharded ? inbox(bucket, owner) : Sources{slot(bucket, owner, owner), 0, 1};
-}
-
-void PeerTransport::update(const std::vector<UpdateBatch>& batches,
-                           const std::vector<const Bucket*>& buckets) {
-  std::vector<const UpdateBatch*> sharded;
-  for (const UpdateBatch& batch : batches) {
-    if (batch.sharded) {
-      sharded.push_back(&batch);
-    } else {
-      device_->update(batch);
+void PeerTransport::reduce(const Bucket& bucket, const std::vector<Operand>& operands) {
+  for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, memory_.part_bytes)) {
+    scatter(bucket, chunk);
+    std::vector<SumTask> sums;
+    for (const Segment& segment : segments_of(chunk, rank_)) {
+      const Sources mean = mean_of(bucket, segment);
+      if (bucket.sharded) {
+        sums.push_back(accumulate_task(bucket, segment, mean, shard_));
+      } else {
+        const int64_t offset = segment.in_part * size_of(bucket.gradient_dtype());
+        sums.push_back({mean, part_of(rank_, rounds_ + 1, rank_) + offset, nullptr, segment.count,
+                        bucket.compression});
+      }
     }
+    device_->sum(bucket.dtype, sums);
+    if (!bucket.sharded) collect_means(bucket, chunk);
   }
-  if (buckets.empty()) return;
-  update_replicas(sharded, {replica_offsets_.as<int64_t>(), ranks_ - 1}, ++updated_);
+}
+
+void PeerTransport::scatter(const Bucket& bucket, const Chunk& chunk) {
+  std::vector<SumTask> packs;
+  for (const Segment& segment : chunk.segments) {
+    if (segment.owner == rank_ && !packs_own_term(bucket, segment)) continue;
+    packs.push_back(pack_task(bucket, segment, 1, part_of(segment.owner, rounds_ + 1, rank_)));
+  }
+  device_->sum(bucket.dtype, packs);
+  meet(Counter::kStaged, ++rounds_);
+}
+
+Sources PeerTransport::mean_of(const Bucket& bucket, const Segment& segment) const {
+  Sources terms = packed_at(bucket, slot_of(rank_, rounds_), segment.in_part);
+  terms.stride = memory_.part_bytes;
+  terms.count = ranks_;
+  terms.scale = 1.0f / static_cast<float>(ranks_);
+  if (!packs_own_term(bucket, segment)) {
+    terms.own_index = rank_;
+    terms.own = segment.operand->from + segment.in_parameter * size_of(bucket.dtype);
+  }
+  return terms;
+}
+
+// The gradients were read a moment ago, so writing over them finds them in the cache. An owner too
+// takes its mean from the slot: with compression, every rank then gets the same rounded value.
+void PeerTransport::collect_means(const Bucket& bucket, const Chunk& chunk) {
+  meet(Counter::kStaged, ++rounds_);
+  std::vector<SumTask> tasks;
+  for (const Segment& segment : chunk.segments) {
+    if (!segment.operand->to) continue;
+    const char* part = part_of(segment.owner, rounds_, segment.owner);
+    tasks.push_back({packed_at(bucket, part, segment.in_part),
+                     segment.operand->to + segment.in_parameter * size_of(bucket.dtype), nullptr,
+                     segment.count});
+  }
+  device_->sum(bucket.dtype, tasks);
+}
+
+void PeerTransport::gather(const Bucket& bucket, const std::vector<Operand>& operands,
+                           const Fill& fill, bool) {
+  for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, memory_.part_bytes)) {
+    fill(segments_of(chunk, rank_), part_of(rank_, rounds_ + 1, rank_));
+    meet(Counter::kStaged, ++rounds_);
+    std::vector<CopyTask> tasks;
+    for (const Segment& segment : chunk.segments) {
+      if (segment.owner == rank_) continue;
+      tasks.push_back(unpack_task(bucket, segment, part_of(segment.owner, rounds_, segment.owner),
+                                  shard_.bytes > kCacheBytes));
+    }
+    device_->copy(tasks);
+  }
 }
 
 }  // namespace fastdp

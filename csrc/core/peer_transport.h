@@ -63,14 +63,15 @@ class PeerTransport : public Transport {
  private:
   uint64_t* report_of(int rank, uint64_t number) const;
   char* slot_of(int rank, uint64_t round) const;
+  char* part_of(int rank, uint64_t round, int writer) const;
   void scatter(const Bucket& bucket, const Chunk& chunk);
   Sources mean_of(const Bucket& bucket, const Segment& segment) const;
-  void share_means(const Bucket& bucket, const Chunk& chunk);
+  void collect_means(const Bucket& bucket, const Chunk& chunk);
 
   std::shared_ptr<Device> device_;
   int rank_;
   int ranks_;
-  int64_t report_bytes_;
+  int64_t report_bytes_, slot_bytes_;
   PeerMemory memory_;
   Buffer shard_, board_;
   uint64_t reports_ = 0, rounds_ = 0;  // so far

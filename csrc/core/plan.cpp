@@ -13,8 +13,6 @@ namespace {
 // Small, so that the link is busy from early in backward.
 constexpr int64_t kFirstBucketBytes = 1 << 20;
 
-int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
-
 int64_t padded_count(const ParameterSpec& spec) {
   return round_up(spec.count, kAlignment / size_of(spec.dtype));
 }
@@ -137,10 +135,9 @@ std::vector<Piece> cut_into_pieces(int64_t offset, int64_t count, int64_t shard_
 }  // namespace
 
 Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes,
-           bool master_weights, Compression compression)
+           Compression compression)
     : parameters(std::move(specs)),
       ranks(ranks),
-      master_weights(master_weights),
       placements(choose_owners(parameters, ranks)),
       buckets(fill_buckets(parameters, placements, ranks, bucket_cap_bytes)) {
   for (size_t b = 0; b < buckets.size(); ++b) {
@@ -149,12 +146,10 @@ Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes
     // Parameters are laid end to end: in each owner's shard if they are whole, else in the bucket.
     const bool whole = placements[bucket.parameters.front()].owner >= 0;
     std::vector<int64_t> ends(whole ? ranks : 1);
-    int states = 0;
     for (const int index : bucket.parameters) {
       int64_t& end = ends[whole ? placements[index].owner : 0];
       placements[index].bucket = static_cast<int>(b);
       placements[index].offset = std::exchange(end, end + padded_count(parameters[index]));
-      states = std::max(states, parameters[index].states);
     }
     // Never empty, so that no transport has to move zero bytes.
     bucket.count = round_up(std::max<int64_t>(largest(ends) * ends.size(), 1), unit * ranks);
@@ -166,15 +161,17 @@ Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes
           cut_into_pieces(placement.offset, parameters[index].count, bucket.shard_count);
     }
     if (bucket.dtype == DType::kFloat32) bucket.compression = compression;
-    bucket.gradient_offset = gradient_bytes;
-    gradient_bytes += round_up(bucket.gradient_bytes(), kAlignment);
-    if (!bucket.sharded) continue;
-    bucket.planes = whole ? 0 : states + has_master(bucket.dtype);
-    bucket.plane_bytes = bucket.shard_count * size_of(state_dtype(bucket.dtype));
-    bucket.weight_offset = std::exchange(weight_bytes, weight_bytes + bucket.bytes());
-    bucket.state_offset =
-        std::exchange(state_bytes, state_bytes + bucket.planes * bucket.plane_bytes);
+    int64_t& end = bucket.sharded ? shard_bytes : arena_bytes;
+    bucket.gradient_offset = end;
+    end += bucket.sharded ? bucket.bytes() / ranks : round_up(bucket.gradient_bytes(), kAlignment);
   }
+}
+
+Piece Plan::piece_of(int parameter, int owner) const {
+  for (const Piece& piece : placements.at(parameter).pieces) {
+    if (piece.owner == owner) return piece;
+  }
+  return {owner, 0, 0, 0};
 }
 
 }  // namespace fastdp

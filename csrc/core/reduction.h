@@ -38,6 +38,8 @@ struct Reduction {
     char* gradient = nullptr;
     char* room = nullptr;  // takes the mean if there is no gradient
     int update = -1;       // its index in step.updates
+
+    char* mean() const { return gradient ? gradient : room; }
   };
 
   Overlap overlap;

@@ -1,110 +1,105 @@
-// The engine in optimizer.step(): the ranks compare settings and weights, and then update.
+// The engine in a sharded optimizer.step(): the ranks compare settings and weights, each updates
+// its pieces, and the new weights are gathered.
 #include <algorithm>
 
 #include "core/engine.h"
 
 namespace fastdp {
-namespace {
 
-// A smaller part would cost more to set up than to read.
-constexpr int64_t kLeastComparedBytes = 4096;
-
-}  // namespace
-
-void Engine::step(const Step& step, Stream stream, std::vector<int>* unequal) {
+void Engine::step(const Step& step, Stream stream) {
   guarded(false, [&] {
-    validate(step);
-    require_whole_weights();
-    device_->follow(stream);
-    if (transport_ && !step.is_local && step.stage != Stage::kWeightsToReplicas) {
-      open_step({Operation::kStep, step.optimizer}, step, unequal);
-      transport_->wait();
-      if (unequal && !unequal->empty()) return;
-      compare_edited_gradients(step);
-      ++steps_;
+    validate(step, true);
+    begin_step(step, stream);
+    if (step.leaves_gathering && device_->asynchronous()) {
+      // The update runs by itself, so that the caller's stream may go on to use the state.
+      update_pieces(step);
+      device_->lead(stream);
+      return copy_weights(step);
     }
-    if (step.stage == Stage::kGradientsToOwners) return hand_over(step.updates, stream);
-    if (step.leaves_gathering && transport_) return apply_and_leave_gathering(step, stream);
-    apply(step.groups, step.updates);
+    update_and_gather(step.groups, step.updates, step.leaves_gathering);
     device_->lead(stream);
   });
 }
 
-void Engine::require_whole_weights() const {
-  if (!gathering_.empty()) throw InputError("the last step's weights have not been waited for");
+void Engine::open_step(const Step& step, Stream stream) {
+  guarded(false, [&] {
+    validate(step, false);
+    begin_step(step, stream);
+    updating_ = true;  // until the weights have been gathered
+    device_->lead(stream);
+  });
 }
 
-void Engine::validate(const Step& step) const {
+void Engine::gather_weights(const Step& step, Stream stream) {
+  guarded(false, [&] {
+    validate(step, false);
+    device_->follow(stream);
+    copy_weights(step);
+    if (!step.leaves_gathering) device_->lead(stream);
+  });
+}
+
+void Engine::validate(const Step& step, bool has_kernel) const {
+  if (!gathering_.empty()) throw InputError("the last step's weights have not been waited for");
+  std::vector<bool> seen(plan_->size());
   for (const Update& update : step.updates) {
     const ParameterSpec& spec = plan_->parameters.at(update.parameter);
-    const bool fits = step.groups.at(update.group).states() <= spec.states && !step.is_local;
-    const bool has_owner = plan_->placements[update.parameter].owner >= 0;
-    if (spec.dtype == DType::kByte || (spec.role == Role::kSharded && !fits) ||
-        has_owner != (step.groups[update.group].rule == Rule::kOwnStep)) {
-      throw InputError(text("the plan has no room to update parameter '", spec.name, "'"));
-    }
+    const auto require = [&](bool holds, const char* problem) {
+      if (!holds) throw InputError(text("the update of parameter '", spec.name, "' ", problem));
+    };
+    require(!seen[update.parameter], "is listed twice");
+    seen[update.parameter] = true;
+    require(update.weight || spec.count == 0, "has no weight");
+    if (!has_kernel) continue;
+    require(update.dtype == spec.dtype && update.count == spec.count, "does not fit the plan");
+    require_arrays(
+        update, step.groups,
+        is_sharded(update) ? plan_->piece_of(update.parameter, rank_).count : spec.count);
   }
 }
 
-void Engine::open_step(Header header, const Step& step, std::vector<int>* unequal) {
-  header.groups = &step.groups;
-  header.settings = &step.settings;
-  if (plan_->weight_bytes > 0) header.pending = work_.pending;
+void Engine::begin_step(const Step& step, Stream stream) {
   for (const Update& update : step.updates) {
-    const Role role = plan_->parameters[update.parameter].role;
-    if (role == Role::kLocal) continue;
-    header.gradients.add(uint64_t(update.parameter) << 32 | update.group);
-    if (update.gradient && role == Role::kSharded) header.gradients.add(0);
+    const ParameterSpec& spec = plan_->parameters[update.parameter];
+    if (is_sharded(update) || update.gradient || spec.count == 0) continue;
+    throw InputError(text("parameter '", spec.name, "' is not sharded, and has no gradient"));
+  }
+  step_stream_ = stream;
+  device_->follow(stream);
+  if (!transport_) return;
+  compare_step({Operation::kStep, step.optimizer}, step);
+  transport_->wait();
+  compare_edited_gradients(step);
+  publish_shard();  // the weights' squares are about to be out of date
+}
+
+uint64_t Engine::step_counts(const Step& step) const {
+  Digest counts;
+  for (const Update& update : step.updates) {
+    const bool is_local = plan_->parameters[update.parameter].role == Role::kLocal;
+    if (is_local || !update.step || step.groups.empty()) continue;
     // Without a step count it matters only whether the state has begun, and only if there is any.
-    const Hyper& hyper = step.groups[update.group];
-    header.steps.add_real(hyper.counts_steps() ? *update.step : hyper.states() && *update.step > 0);
+    const Hyper& hyper = step.groups.at(update.group);
+    counts.add_real(hyper.counts_steps() ? *update.step : hyper.states() && *update.step > 0);
   }
-  agreement_->on(header, weights_to_compare(step), unequal);
+  return counts.value;
 }
 
-std::vector<const Bucket*> Engine::sharded_buckets(const std::vector<Update>& updates) const {
-  std::vector<bool> updated(plan_->buckets.size());
-  for (const Update& update : updates) {
-    if (plan_->parameters[update.parameter].role != Role::kSharded) continue;
-    updated[plan_->placements[update.parameter].bucket] = true;
+void Engine::compare_step(Header header, const Step& step) {
+  for (const Update& update : step.updates) {
+    if (plan_->parameters[update.parameter].role == Role::kLocal) continue;
+    header.gradients.add(uint64_t(update.parameter) << 32 | update.group);
+    if (update.gradient && is_sharded(update)) header.gradients.add(0);
   }
-  std::vector<const Bucket*> buckets;
-  for (size_t i = 0; i < updated.size(); ++i) {
-    if (updated[i]) buckets.push_back(&plan_->buckets[i]);
-  }
-  return buckets;
-}
-
-// An edit on one rank stays in a replicated weight, so there one part in each step will find it.
-// A sharded update overwrites it, so those weights are compared whole, here or by the transport.
-std::vector<Extent> Engine::weights_to_compare(const Step& step) const {
-  std::vector<bool> whole(plan_->size(), step.compares_all_weights);
-  std::vector<bool> skipped(plan_->size());
-  if (transport_->compares_replicas()) {
-    // Ranks that start from different weights should learn so before anything has changed.
-    for (const Update& update : step.updates) {
-      skipped[update.parameter] =
-          steps_ > 0 && plan_->parameters[update.parameter].role == Role::kSharded;
-    }
-  } else {
-    for (const Bucket* bucket : sharded_buckets(step.updates)) {
-      for (const int parameter : bucket->parameters) whole[parameter] = true;
-    }
-  }
-  std::vector<Extent> extents;
-  for (int parameter = 0; parameter < plan_->size(); ++parameter) {
-    const ParameterSpec& spec = plan_->parameters[parameter];
-    if (spec.role == Role::kLocal || !spec.compared || skipped[parameter]) continue;
-    const int64_t bytes = spec.count * size_of(spec.dtype);
-    const int64_t part = (bytes / kChecksumPeriod / kLeastComparedBytes + 1) * kLeastComparedBytes;
-    const int64_t start = (steps_ + parameter) % kChecksumPeriod * part;
-    if (whole[parameter]) {
-      extents.push_back({parameter, weights_[parameter], bytes});
-    } else if (start < bytes) {
-      extents.push_back({parameter, weights_[parameter] + start, std::min(part, bytes - start)});
-    }
-  }
-  return extents;
+  const int64_t turn = steps_++;
+  if (step.is_unchecked) return agreement_->on(header, {});
+  StepSummary summary;
+  summary.add(step.groups, step.settings, step_counts(step));
+  header.steps = &summary;
+  if (plan_->has_shards()) header.pending = pending_;
+  // Ranks that start from different weights should learn so before anything has changed.
+  const bool whole = turn == 0 || step.compares_all_weights;
+  agreement_->on(header, weights_to_compare({Role::kSharded, Role::kWatched}, turn, whole));
 }
 
 // An owner reads only its part of a whole gradient, so the ranks' copies must be equal.
@@ -112,7 +107,7 @@ void Engine::compare_edited_gradients(const Step& step) {
   std::vector<Extent> edited;
   for (const Update& update : step.updates) {
     const ParameterSpec& spec = plan_->parameters[update.parameter];
-    if (update.gradient && spec.role == Role::kSharded) {
+    if (update.gradient && is_sharded(update)) {
       edited.push_back({update.parameter, update.gradient, spec.count * size_of(spec.dtype)});
     }
   }
@@ -121,64 +116,97 @@ void Engine::compare_edited_gradients(const Step& step) {
   transport_->wait();
 }
 
-void Engine::hand_over(const std::vector<Update>& updates, Stream stream) {
-  updating_ = true;  // until the weights have come back
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
-    std::vector<SumTask> tasks;
-    for (const Update& update : updates) {
-      if (plan_->parameters[update.parameter].dtype == dtype) work_.hand_over(update, tasks);
-    }
-    if (!tasks.empty()) device_->sum(dtype, tasks);
-  }
-  device_->lead(stream);
-}
-
-void Engine::apply(const std::vector<Hyper>& groups, const std::vector<Update>& updates) {
-  start_updates(groups, updates);
-  if (transport_) transport_->wait();
-  updating_ = false;
-}
-
-void Engine::start_updates(const std::vector<Hyper>& groups, const std::vector<Update>& updates) {
-  const Stopwatch::Lap lap(device_->stopwatch, Stopwatch::kUpdate);
-  updating_ = true;
-  std::vector<UpdateBatch> batches;
-  for (const Update& update : updates) {
-    *update.step += 1;
-    work_.update(update, groups[update.group], weights_[update.parameter], batches);
-  }
-  if (transport_) {
-    transport_->update(batches, sharded_buckets(updates));
+// For this rank's piece of a sharded parameter, and for all of any other.
+UpdateTask Engine::own_task(const Update& update, const Scalars& scalars) const {
+  UpdateTask task = whole_task(update, scalars);
+  if (!is_sharded(update)) return task;
+  const Piece piece = plan_->piece_of(update.parameter, rank_);
+  const int64_t offset = piece.in_parameter * size_of(update.dtype);
+  task.count = piece.count;
+  task.weight += offset;
+  if (update.gradient) {
+    task.gradient += offset;
   } else {
-    for (const UpdateBatch& batch : batches) device_->update(batch);
+    task.gradient = transport_->shard().at(offset_in_shard(update.parameter, piece));
+    if (!reduction_) task.pending = pending_ + update.parameter;  // a reduction has folded it in
   }
+  return task;
 }
 
-void Engine::apply_and_leave_gathering(const Step& step, Stream stream) {
-  std::vector<Update> replicated;
-  std::vector<std::vector<Update>> by_bucket(order_.size());
-  bool reads_callers_memory = false;
-  for (const Update& update : step.updates) {
-    const bool sharded = plan_->parameters[update.parameter].role == Role::kSharded;
-    (sharded ? by_bucket[plan_->placements[update.parameter].bucket] : replicated)
-        .push_back(update);
-    reads_callers_memory |= sharded && update.gradient;
+void Engine::update_pieces(const Step& step) {
+  updating_ = true;
+  const std::vector<Scalars> scalars = count_step(step.groups, step.updates);
+  UpdateBatches batches;
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    const Update& update = step.updates[i];
+    batches.add(update, step.groups[update.group], own_task(update, scalars[i]));
   }
-  apply(step.groups, replicated);
-  device_->lead(stream);
-  step_stream_ = stream;
+  batches.run(*device_);
+}
+
+// The update of a piece runs a chunk at a time and also writes to the staging slot, so the new
+// weights leave while they are in the cache.
+void Engine::update_and_gather(const std::vector<Hyper>& groups, const std::vector<Update>& updates,
+                               bool leaves_gathering) {
+  updating_ = true;
+  const std::vector<Scalars> scalars = count_step(groups, updates);
+  UpdateBatches replicated;
+  std::vector<size_t> update_of(plan_->size());
+  for (size_t i = 0; i < updates.size(); ++i) {
+    const Update& update = updates[i];
+    update_of[update.parameter] = i;
+    if (!is_sharded(update))
+      replicated.add(update, groups[update.group], own_task(update, scalars[i]));
+  }
+  replicated.run(*device_);
+
+  const auto update_into = [&](const std::vector<Segment>& segments, char* part) {
+    UpdateBatches batches;
+    for (const Segment& segment : segments) {
+      const size_t i = update_of[segment.operand->parameter];
+      const Update& update = updates[i];
+      const int64_t start = segment.in_shard - plan_->piece_of(update.parameter, rank_).in_shard;
+      UpdateTask task = slice_of(own_task(update, scalars[i]), update.dtype, start, segment.count);
+      task.copy = part + segment.in_part * size_of(update.dtype);
+      batches.add(update, groups[update.group], task);
+    }
+    batches.run(*device_);
+  };
+  gather(updates, update_into, leaves_gathering);
+}
+
+void Engine::copy_weights(const Step& step) {
+  const auto copy_into = [&](const std::vector<Segment>& segments, char* part) {
+    std::vector<CopyTask> tasks;
+    for (const Segment& segment : segments) {
+      const int64_t size = size_of(plan_->parameters[segment.operand->parameter].dtype);
+      tasks.push_back({segment.operand->to + segment.in_parameter * size,
+                       part + segment.in_part * size, segment.count * size});
+    }
+    device_->copy(tasks);
+  };
+  gather(step.updates, copy_into, step.leaves_gathering);
+}
+
+void Engine::gather(const std::vector<Update>& updates, const Transport::Fill& fill,
+                    bool leaves_gathering) {
+  std::vector<std::vector<Operand>> by_bucket(order_.size());
+  for (const Update& update : updates) {
+    if (!is_sharded(update)) continue;
+    const Placement& placement = plan_->placements[update.parameter];
+    by_bucket[placement.bucket].push_back({update.parameter, &placement, nullptr, update.weight});
+  }
   // The forward pass needs first what the backward pass reached last.
   for (auto bucket = order_.rbegin(); bucket != order_.rend(); ++bucket) {
     if (by_bucket[*bucket].empty()) continue;
-    start_updates(step.groups, by_bucket[*bucket]);
+    transport_->gather(plan_->buckets[*bucket], by_bucket[*bucket], fill, leaves_gathering);
+    if (!leaves_gathering) continue;
     if (device_->asynchronous()) transport_->wait();  // which only puts it on the side stream
-    if (!events_[*bucket]) events_[*bucket] = device_->make_event();
     device_->record(events_[*bucket].get());
     gathering_.push_back(*bucket);
   }
+  if (transport_ && !leaves_gathering) transport_->wait();
   updating_ = false;
-  // The caller may free a whole gradient as soon as we return.
-  if (reads_callers_memory) device_->lead(stream);
 }
 
 void Engine::wait_for_weights(size_t buckets, Stream stream) {

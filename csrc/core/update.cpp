@@ -1,113 +1,79 @@
-#include "core/work.h"
+#include "core/update.h"
+
+#include <algorithm>
 
 namespace fastdp {
-namespace {
 
-std::vector<UpdateTask>& tasks_like(const UpdateBatch& kind, std::vector<UpdateBatch>& batches) {
-  for (UpdateBatch& batch : batches) {
-    if (batch.formula == kind.formula && batch.dtype == kind.dtype &&
-        batch.sharded == kind.sharded) {
-      return batch.tasks;
-    }
+void update_locally(Device& device, const std::vector<Hyper>& groups,
+                    const std::vector<Update>& updates, Stream stream) {
+  const Stopwatch::Lap lap(device.stopwatch, Stopwatch::kUpdate);
+  for (const Update& update : updates) {
+    require_arrays(update, groups, update.count);
+    if (update.count > 0 && !update.gradient) throw InputError("an update has no gradient");
   }
-  return batches.emplace_back(kind).tasks;
+  device.check();
+  device.follow(stream);
+  const std::vector<Scalars> scalars = count_step(groups, updates);
+  UpdateBatches batches;
+  for (size_t i = 0; i < updates.size(); ++i) {
+    batches.add(updates[i], groups[updates[i].group], whole_task(updates[i], scalars[i]));
+  }
+  batches.run(device);
+  device.lead(stream);
 }
 
-}  // namespace
-
-Sources Work::average(int parameter, const Piece& piece) const {
-  const Bucket& bucket = plan.buckets[plan.placements[parameter].bucket];
-  Sources sources = transport->gradient(bucket, piece.owner);
-  sources.first += piece.in_shard * size_of(bucket.gradient_dtype());
-  sources.compression = bucket.compression;
-  if (bucket.sharded) sources.pending = pending + parameter;
-  return sources;
-}
-
-void Work::pack(int parameter, const char* gradient, bool carry,
-                std::vector<SumTask>& tasks) const {
-  const Placement& placement = plan.placements[parameter];
-  const Bucket& bucket = plan.buckets[placement.bucket];
-  const int64_t size = size_of(bucket.dtype);
-  for (const Piece& piece : placement.pieces) {
-    const Outbox outbox = transport->outbox(bucket, piece.owner);
-    const Sources from =
-        gradient ? Sources{gradient + piece.in_parameter * size, 0, 1, outbox.scale} : Sources{};
-    const float* keep = carry && outbox.holds_previous ? pending + parameter : nullptr;
-    char* const to = outbox.data + piece.in_shard * size_of(bucket.gradient_dtype());
-    tasks.push_back({from, to, keep, piece.count, bucket.compression});
+void require_arrays(const Update& update, const std::vector<Hyper>& groups, int64_t count) {
+  if (update.group < 0 || update.group >= static_cast<int>(groups.size())) {
+    throw InputError(text("an update is in group ", update.group, " of ", groups.size()));
+  }
+  if (update.dtype == DType::kByte) throw InputError("only fp32, bf16 and fp16 can be updated");
+  if (update.master && update.dtype == DType::kFloat32) {
+    throw InputError("an fp32 weight cannot have a master");
+  }
+  const bool has_state = std::all_of(update.state, update.state + groups[update.group].states(),
+                                     [](const char* state) { return state; });
+  if (!update.step || (count > 0 && !(update.weight && has_state))) {
+    throw InputError("an update lacks its weight, its step count or some of its state");
   }
 }
 
-void Work::unpack(int parameter, char* to, std::vector<SumTask>& tasks) const {
-  const int64_t size = size_of(plan.parameters[parameter].dtype);
-  for (const Piece& piece : plan.placements[parameter].pieces) {
-    tasks.push_back(
-        {average(parameter, piece), to + piece.in_parameter * size, nullptr, piece.count});
+std::vector<Scalars> count_step(const std::vector<Hyper>& groups,
+                                const std::vector<Update>& updates) {
+  std::vector<Scalars> scalars;
+  scalars.reserve(updates.size());
+  const Update* last = nullptr;
+  for (const Update& update : updates) {
+    *update.step += 1;
+    // Adam's powers take longer than the whole update of a small tensor.
+    const bool is_same = last && last->group == update.group && *last->step == *update.step;
+    scalars.push_back(is_same ? scalars.back() : groups[update.group].scalars(*update.step));
+    last = &update;
   }
+  return scalars;
 }
 
-void Work::square(int parameter, int owner, double* out, std::vector<SquaresTask>& tasks) const {
-  for (const Piece& piece : plan.placements[parameter].pieces) {
-    if (piece.owner != owner) continue;
-    Sources from = average(parameter, piece);
-    from.pending = nullptr;
-    tasks.push_back({from, piece.count, out});
-  }
-}
-
-void Work::square_weight(int parameter, int owner, const char* weight, double* out,
-                         std::vector<SquaresTask>& tasks) const {
-  const int64_t size = size_of(plan.parameters[parameter].dtype);
-  for (const Piece& piece : plan.placements[parameter].pieces) {
-    if (piece.owner != owner) continue;
-    tasks.push_back({{weight + piece.in_parameter * size, 0, 1}, piece.count, out});
-  }
-}
-
-void Work::hand_over(const Update& update, std::vector<SumTask>& tasks) const {
-  if (plan.placements[update.parameter].owner != rank) return;
-  if (!update.gradient) return unpack(update.parameter, update.state[0], tasks);
-  tasks.push_back(
-      {{update.gradient, 0, 1}, update.state[0], nullptr, plan.parameters[update.parameter].count});
-}
-
-void Work::update(const Update& update, const Hyper& hyper, char* weight,
-                  std::vector<UpdateBatch>& batches) const {
-  const ParameterSpec& spec = plan.parameters[update.parameter];
-  const Placement& placement = plan.placements[update.parameter];
-  const bool sharded = spec.role == Role::kSharded, assigns = hyper.rule == Rule::kOwnStep;
-  const bool master = plan.has_master(spec.dtype) && !assigns;
-  const char* whole = assigns ? update.state[1] : update.gradient;
-  const int64_t size = size_of(spec.dtype), state_size = size_of(plan.state_dtype(spec.dtype));
-  const int states = hyper.states();
-  auto& tasks = tasks_like({hyper.formula(), spec.dtype, master, sharded, {}}, batches);
-
-  UpdateTask task{};
-  task.scalars = hyper.scalars(*update.step);
-  task.parameter = update.parameter;
+UpdateTask whole_task(const Update& update, const Scalars& scalars) {
+  UpdateTask task{update.gradient, update.weight, update.master, {}, update.count, scalars};
+  std::copy(update.state, update.state + kMaxStates, task.state);
   task.rate = update.rate;
-  const auto add = [&](const Piece& piece) {
-    const int64_t start = piece.in_parameter;
-    task.count = piece.count;
-    task.weight = weight + start * size;
-    task.gradient = whole ? Sources{whole + start * size, 0, 1} : average(update.parameter, piece);
-    if (sharded) {
-      const Bucket& bucket = plan.buckets[placement.bucket];
-      char* planes = transport->state().at(bucket.state_offset + piece.in_shard * state_size);
-      if (master) task.master = reinterpret_cast<float*>(planes);
-      for (int k = 0; k < states; ++k) task.state[k] = planes + (k + master) * bucket.plane_bytes;
-    } else {
-      if (master) task.master = update.master + start;
-      for (int k = 0; k < states; ++k) task.state[k] = update.state[k] + start * state_size;
-    }
-    tasks.push_back(task);
-  };
+  return task;
+}
 
-  if (!sharded && whole) return add({rank, 0, 0, spec.count});
-  for (const Piece& piece : placement.pieces) {
-    if (!sharded || piece.owner == rank) add(piece);
+void UpdateBatches::add(const Update& update, const Hyper& hyper, const UpdateTask& task) {
+  if (task.count == 0) return;
+  const rules::FormulaId formula = hyper.formula();
+  const bool master = update.master;
+  for (UpdateBatch& batch : batches_) {
+    if (batch.formula == formula && batch.dtype == update.dtype && batch.master == master) {
+      return batch.tasks.push_back(task);
+    }
   }
+  batches_.push_back({formula, update.dtype, master, {task}});
+}
+
+void UpdateBatches::run(Device& device) const {
+  const Stopwatch::Lap lap(device.stopwatch, Stopwatch::kUpdate);
+  for (const UpdateBatch& batch : batches_) device.update(batch);
 }
 
 }  // namespace fastdp

@@ -3,53 +3,80 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstring>
+#include <optional>
 
 #include "core/host_memory.h"
 
 namespace fastdp::cpu {
 namespace {
 
-// Fixed, so that sums are split in the same places whatever the number of threads.
-constexpr int64_t kChunk = 1 << 16;
-// A copy larger than this would only push the next layer's data out of the cache.
-constexpr int64_t kBypassCacheBytes = 1 << 20;
+// Fixed, so that sums of squares are split in the same places whatever the number of threads.
+constexpr int64_t kSliceCount = 1 << 16;
 
-struct Chunk {
+struct Slice {
   size_t task;
   int64_t start;
   int64_t count;
 };
 
 template <class Task>
-std::vector<Chunk> cut(const std::vector<Task>& tasks, int64_t Task::* length) {
-  std::vector<Chunk> chunks;
-  chunks.reserve(tasks.size());
+std::vector<Slice> cut(const std::vector<Task>& tasks, int64_t Task::* length, int64_t most) {
+  std::vector<Slice> slices;
+  slices.reserve(tasks.size());
   for (size_t task = 0; task < tasks.size(); ++task) {
     const int64_t count = tasks[task].*length;
-    for (int64_t start = 0; start < count; start += kChunk) {
-      chunks.push_back({task, start, std::min(kChunk, count - start)});
+    for (int64_t start = 0; start < count; start += most) {
+      slices.push_back({task, start, std::min(most, count - start)});
     }
   }
-  return chunks;
+  return slices;
 }
 
-// Returns body(chunk) for each chunk. torch has loaded OpenMP before us, so these are its threads.
+// Calls body(index) for each slice. torch has loaded OpenMP before us, so these are its threads.
 template <class Body>
-auto run(const std::vector<Chunk>& chunks, [[maybe_unused]] int threads, Body body) {
-  std::vector<decltype(body(chunks[0]))> results(chunks.size());
+void run(const std::vector<Slice>& slices, [[maybe_unused]] int threads, Body body) {
 #ifdef _OPENMP
   int64_t total = 0;
-  for (const Chunk& chunk : chunks) total += chunk.count;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && total > kChunk)
+  for (const Slice& slice : slices) total += slice.count;
+  if (threads > 1 && total > kSliceCount) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (size_t i = 0; i < slices.size(); ++i) body(i);
+    return;
+  }
 #endif
-  for (size_t i = 0; i < chunks.size(); ++i) results[i] = body(chunks[i]);
-  return results;
+  for (size_t i = 0; i < slices.size(); ++i) body(i);
 }
 
-Sources advanced(Sources sources, DType dtype, int64_t elements) {
-  if (sources.count > 0) sources.first += elements * size_of(stored_as(dtype, sources.compression));
-  return sources;
+// Calls body(task, start, count) for work whose result does not depend on where it is cut. Threads
+// get slices small enough that all have a share in one chunk of a transport's.
+template <class Task, class Body>
+void for_each_slice(const std::vector<Task>& tasks, int64_t Task::* length, int threads,
+                    Body body) {
+  if (threads == 1) {
+    for (const Task& task : tasks) {
+      if (task.*length > 0) body(task, 0, task.*length);
+    }
+    return;
+  }
+  const std::vector<Slice> slices = cut(tasks, length, kSliceCount / 4);
+  run(slices, threads,
+      [&](size_t i) { body(tasks[slices[i].task], slices[i].start, slices[i].count); });
+}
+
+// Adds body(task, slice) to each task's `out`, in the order of the slices.
+template <class Task, class Body>
+void add_up(const std::vector<Task>& tasks, int64_t Task::* length, int threads, Body body) {
+  const std::vector<Slice> slices = cut(tasks, length, kSliceCount);
+  std::vector<std::remove_pointer_t<decltype(Task::out)>> sums(slices.size());
+  run(slices, threads, [&](size_t i) { sums[i] = body(tasks[slices[i].task], slices[i]); });
+  for (size_t i = 0; i < slices.size(); ++i) *tasks[slices[i].task].out += sums[i];
+}
+
+std::optional<Difference> first_difference(const Board& board, int64_t words) {
+  for (int64_t word = 0; word < words; ++word) {
+    if (const Difference d = difference_in(board, word); d.rank != 0) return d;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -60,73 +87,63 @@ Buffer CpuDevice::allocate(int64_t bytes) {
   return buffer;
 }
 
-void CpuDevice::zero(void* to, int64_t bytes) {
-  if (bytes > 0) std::memset(to, 0, bytes);
+// Otherwise each page that we went on to write would leave its old copy with the child. A system
+// that refuses costs only that memory.
+Buffer CpuDevice::allocate_staging(int64_t bytes) {
+  Buffer buffer = allocate(bytes);
+  madvise(buffer.at(0), bytes, MADV_WIPEONFORK);
+  return buffer;
 }
 
-void CpuDevice::copy(void* to, const void* from, int64_t bytes) {
-  if (bytes > 0) std::memcpy(to, from, bytes);
+void CpuDevice::copy(const std::vector<CopyTask>& tasks) {
+  for_each_slice(
+      tasks, &CopyTask::bytes, threads_, [&](const CopyTask& task, int64_t start, int64_t bytes) {
+        kernels_.copy(
+            {task.from ? task.from + start : nullptr, task.to + start, bytes, task.bypasses_cache});
+      });
 }
 
 void CpuDevice::sum(DType dtype, const std::vector<SumTask>& tasks) {
-  const int64_t size = size_of(dtype);
-  run(cut(tasks, &SumTask::count), threads_, [&](const Chunk& chunk) {
-    const SumTask& task = tasks[chunk.task];
-    char* const to = task.to + chunk.start * size_of(stored_as(dtype, task.compression));
-    kernels_.sum(
-        dtype,
-        {advanced(task.from, dtype, chunk.start), to, task.keep, chunk.count, task.compression},
-        task.count * size >= kBypassCacheBytes);
-    return 0;
+  for_each_slice(tasks, &SumTask::count, threads_, [&](SumTask task, int64_t start, int64_t count) {
+    const int64_t offset = start * size_of(stored_as(dtype, task.from.compression));
+    if (task.from.first) task.from.first += offset;
+    if (task.from.own) task.from.own += offset;
+    task.to += start * size_of(stored_as(dtype, task.compression));
+    task.count = count;
+    kernels_.sum(dtype, task);
   });
 }
 
 void CpuDevice::sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) {
-  const std::vector<Chunk> chunks = cut(tasks, &SquaresTask::count);
-  const std::vector<double> sums = run(chunks, threads_, [&](const Chunk& chunk) {
-    const Sources from = advanced(tasks[chunk.task].from, dtype, chunk.start);
-    return kernels_.sum_squares(dtype, {from, chunk.count, nullptr});
+  add_up(tasks, &SquaresTask::count, threads_, [&](const SquaresTask& task, const Slice& slice) {
+    return kernels_.sum_squares(dtype,
+                                {task.data + slice.start * size_of(dtype), slice.count, nullptr});
   });
-  for (size_t i = 0; i < chunks.size(); ++i) *tasks[chunks[i].task].out += sums[i];
 }
 
 void CpuDevice::checksum(const std::vector<ChecksumTask>& tasks) {
-  const std::vector<Chunk> chunks = cut(tasks, &ChecksumTask::bytes);
-  const std::vector<uint64_t> sums = run(chunks, threads_, [&](const Chunk& chunk) {
-    return kernels_.checksum({tasks[chunk.task].data + chunk.start, chunk.count, nullptr},
-                             chunk.start / 4);
+  add_up(tasks, &ChecksumTask::bytes, threads_, [&](const ChecksumTask& task, const Slice& slice) {
+    return kernels_.checksum({task.data + slice.start, slice.count, nullptr}, slice.start / 4);
   });
-  for (size_t i = 0; i < chunks.size(); ++i) *tasks[chunks[i].task].out += sums[i];
 }
 
-CpuDevice::Unlike CpuDevice::update(const UpdateBatch& batch, const Replicas& replicas) {
-  const int64_t size = size_of(batch.dtype), state_size = batch.master ? 4 : size;
-  const std::vector<Chunk> chunks = cut(batch.tasks, &UpdateTask::count);
-  const std::vector<int> unlike = run(chunks, threads_, [&](const Chunk& chunk) {
-    UpdateTask task = batch.tasks[chunk.task];
-    task.count = chunk.count;
-    task.gradient = advanced(task.gradient, batch.dtype, chunk.start);
-    task.weight += chunk.start * size;
-    if (task.master) task.master += chunk.start;
-    for (char*& state : task.state) {
-      if (state) state += chunk.start * state_size;
-    }
-    return kernels_.update(batch.formula, batch.dtype, batch.master, task, replicas);
-  });
-  for (size_t i = 0; i < chunks.size(); ++i) {
-    if (unlike[i] >= 0) return {batch.tasks[chunks[i].task].parameter, unlike[i]};
-  }
-  return {};
+void CpuDevice::update(const UpdateBatch& batch) {
+  for_each_slice(batch.tasks, &UpdateTask::count, threads_,
+                 [&](const UpdateTask& task, int64_t start, int64_t count) {
+                   kernels_.update(batch.formula, batch.dtype, batch.master,
+                                   slice_of(task, batch.dtype, start, count));
+                 });
 }
 
 void CpuDevice::compare(const Board& board, int64_t words, const Explain& explain) {
-  for (int64_t word = 0; word < words; ++word) {
-    for (int rank = 1; rank < board.ranks; ++rank) {
-      const uint64_t first = board.words[word];
-      const uint64_t value = board.words[rank * board.words_per_rank + word];
-      if (value != first) throw TrainingError((*explain)({word, rank, first, value}));
-    }
+  if (const auto difference = first_difference(board, words)) {
+    throw TrainingError((*explain)(*difference));
   }
+}
+
+void CpuDevice::find_difference(const Board& board, int64_t words, Finding* finding) {
+  if (finding->found) return;
+  if (const auto difference = first_difference(board, words)) *finding = {1, *difference};
 }
 
 }  // namespace fastdp::cpu

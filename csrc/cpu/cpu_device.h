@@ -1,4 +1,4 @@
-// The CPU as a device: it cuts tasks into chunks and runs them on OpenMP's threads.
+// The CPU as a device: it cuts tasks into slices and runs them on OpenMP's threads.
 #pragma once
 
 #include "core/device.h"
@@ -12,31 +12,27 @@ class CpuDevice final : public Device {
 
   // Results do not depend on it.
   void set_threads(int threads) { threads_ = threads; }
+  int threads() const { return threads_; }
   const char* kernels_name() const { return kernels_.name; }
 
   bool asynchronous() const override { return false; }
   Buffer allocate(int64_t bytes) override;
+  Buffer allocate_staging(int64_t bytes) override;
   void follow(Stream) override {}
   using Device::lead;
   void lead(Stream) override {}
   void finish() override {}
   void check() override {}
-  void zero(void* to, int64_t bytes) override;
-  void copy(void* to, const void* from, int64_t bytes) override;
+  using Device::copy;
+  void copy(const std::vector<CopyTask>& tasks) override;
   void upload(void* to, const void* host, int64_t bytes) override { copy(to, host, bytes); }
   void download(void* host, const void* from, int64_t bytes) override { copy(host, from, bytes); }
   void sum(DType dtype, const std::vector<SumTask>& tasks) override;
   void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) override;
   void checksum(const std::vector<ChecksumTask>& tasks) override;
-  void update(const UpdateBatch& batch) override { update(batch, {}); }
+  void update(const UpdateBatch& batch) override;
   void compare(const Board& board, int64_t words, const Explain& explain) override;
-
-  // A replica that was unlike the task's weight before the update, if `replica` is not -1.
-  struct Unlike {
-    int parameter = -1;
-    int replica = -1;
-  };
-  Unlike update(const UpdateBatch& batch, const Replicas& replicas);
+  void find_difference(const Board& board, int64_t words, Finding* finding) override;
 
  private:
   const Kernels& kernels_;

@@ -10,14 +10,12 @@ namespace fastdp::cpu {
 
 struct Kernels {
   const char* name;
-  // `bypass_cache` suits a destination that this core will not read soon.
-  void (*sum)(DType dtype, const SumTask& task, bool bypass_cache);
+  void (*copy)(const CopyTask& task);
+  void (*sum)(DType dtype, const SumTask& task);
   double (*sum_squares)(DType dtype, const SquaresTask& task);
   // `first_word` is the index of the task's first word within its parameter.
   uint64_t (*checksum)(const ChecksumTask& task, int64_t first_word);
-  // Returns the index of a replica that is more than rounding away from the task's weight, or -1.
-  int (*update)(rules::FormulaId formula, DType dtype, bool master, const UpdateTask& task,
-                const Replicas& replicas);
+  void (*update)(rules::FormulaId formula, DType dtype, bool master, const UpdateTask& task);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512;

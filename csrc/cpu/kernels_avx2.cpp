@@ -24,8 +24,6 @@ struct Avx2 {
     return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
                                     _mm256_extracti128_si256((__m256i)x, 1));
   }
-  static bool any(Words x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
-  static bool any(Halves x) { return !_mm_testz_si128((__m128i)x, (__m128i)x); }
   static void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }
 };

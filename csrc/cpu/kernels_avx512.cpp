@@ -27,8 +27,6 @@ struct Avx512 {
   }
   static Words extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)x); }
   static Halves shorten(Words x) { return (Halves)_mm512_maskz_cvtepi32_epi16(kAll, (__m512i)x); }
-  static bool any(Words x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
-  static bool any(Halves x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
   static void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }
 };

@@ -48,10 +48,6 @@ struct Portable {
     return shorten(result | (bits >> 16 & 0x8000));
   }
 
-  template <class Bits>
-  static bool any(Bits x) {
-    return x[0] | x[1] | x[2] | x[3];
-  }
   static void stream(float* to, Floats x) { __builtin_memcpy(to, &x, sizeof x); }
   static void fence() {}
 };

@@ -4,7 +4,7 @@
 // instantiated here private to the file that was compiled for that instruction set. It supplies:
 //   kLanes; the vector types Floats, Words (32-bit), Halves (16-bit) and Doubles (half as many);
 //   low_doubles(Floats) and high_doubles(Floats);
-//   square_root(Floats); widen_half(Halves); narrow_half(Floats); any(bits), true unless all zero;
+//   square_root(Floats); widen_half(Halves); narrow_half(Floats);
 //   extend(Halves) to Words and shorten(Words), all below 2^16, to Halves;
 //   stream(to, Floats), an aligned store past the cache; and fence(), which orders such stores.
 #pragma once

@@ -1,5 +1,6 @@
 #include "cpu/shared_memory_transport.h"
 
+#include <algorithm>
 #include <cstring>
 #include <thread>
 #include <utility>
@@ -7,27 +8,41 @@
 #include "core/host_memory.h"
 
 namespace fastdp::cpu {
+namespace {
+
+// For each thread. The slots and the chunk's gradients then stay in the cache, and the ranks meet
+// seldom enough for that to cost little.
+constexpr int64_t kChunkBytes = 1 << 20;
+constexpr int kMostThreadsServed = 8;
+
+}  // namespace
 
 // Written by its own rank alone. That rank's sums of squares follow it.
 struct alignas(64) SharedMemoryTransport::Control {
   static_assert(std::atomic<uint64_t>::is_always_lock_free, "a lock would not cross processes");
   std::atomic<uint64_t> counters[kCounters];
-  // For the gradients' sums and for the weights': one more than their round, so that 0 is none.
-  std::atomic<uint64_t> squares_rounds[2];
+  // For the gradients' sums and for the weights': one more than the number of the
+  // publication that they belong to, so that 0 is none.
+  std::atomic<uint64_t> squares_numbers[2];
   std::atomic<uint64_t> failed;  // set after `reason`
   char reason[1024];
 };
 
-int64_t SharedMemoryTransport::control_bytes(const Plan& plan) {
-  return sizeof(Control) + 2 * plan.size() * sizeof(double);
+SharedMemoryTransport::Memory SharedMemoryTransport::Memory::make(const Plan& plan, int threads,
+                                                                  const ShareMemory& share) {
+  const int64_t chunk_bytes = kChunkBytes * std::min(threads, kMostThreadsServed);
+  // A braced list is evaluated in order, which keeps these collectives in step.
+  return {PeerMemory::make(plan, chunk_bytes, share), share(plan.shard_bytes),
+          share(sizeof(Control) + 2 * plan.size() * sizeof(double))};
 }
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<CpuDevice> device, const Plan& plan,
                                              const Group& group, Memory memory)
-    : PeerTransport(device, plan, group.rank, std::move(memory.arenas)),
+    : PeerTransport(device, plan, group.rank, std::move(memory.staging), memory.shards[group.rank]),
       cpu_(std::move(device)),
       group_(group),
       squares_bytes_(plan.size() * sizeof(double)),
+      shards_(std::move(memory.shards)),
       controls_(std::move(memory.controls)),
       is_alive_(std::move(memory.is_alive)) {}
 
@@ -36,6 +51,11 @@ SharedMemoryTransport::Control& SharedMemoryTransport::control(int rank) const {
 }
 
 char* SharedMemoryTransport::squares(int rank) const { return controls_[rank].at(sizeof(Control)); }
+
+void SharedMemoryTransport::meet(Counter counter, uint64_t value) {
+  signal(counter, value);
+  await(counter, value);
+}
 
 void SharedMemoryTransport::signal(Counter counter, uint64_t value) {
   control(group_.rank).counters[static_cast<int>(counter)].store(value, std::memory_order_release);
@@ -84,32 +104,22 @@ void SharedMemoryTransport::abandon(const std::string& reason) noexcept {
   own.failed.store(1, std::memory_order_release);
 }
 
-void SharedMemoryTransport::update_replicas(const std::vector<const UpdateBatch*>& batches,
-                                            const Replicas& replicas, uint64_t value) {
-  signal(Counter::kOpen, value);
-  await(Counter::kOpen, value);
-  for (const UpdateBatch* batch : batches) {
-    const auto [parameter, replica] = cpu_->update(*batch, replicas);
-    if (replica >= 0) throw ReplicasDiffer(parameter, replica + (replica >= group_.rank));
-  }
-  signal(Counter::kDone, value);
-  await(Counter::kDone, value);
-}
-
-// The next round overwrites the sums only after every reader has begun it.
+// Sums are overwritten only after the next publication, which follows an operation that every
+// reader has joined.
 void SharedMemoryTransport::publish_squares(const double* sums, bool weights) {
   for (int half = 0; half <= int{weights}; ++half) {
-    std::atomic<uint64_t>& published = control(group_.rank).squares_rounds[half];
-    if (published.load(std::memory_order_relaxed) == round() + 1) continue;
+    std::atomic<uint64_t>& published = control(group_.rank).squares_numbers[half];
+    if (published.load(std::memory_order_relaxed) == published_ + 1) continue;
     const int64_t start = half * squares_bytes_;
     std::memcpy(squares(group_.rank) + start, sums + start / sizeof(double), squares_bytes_);
-    published.store(round() + 1, std::memory_order_release);
+    published.store(published_ + 1, std::memory_order_release);
   }
 }
 
 bool SharedMemoryTransport::fetch_squares(int owner, double* sums, bool weights,
                                           std::chrono::steady_clock::time_point deadline) {
-  while (control(owner).squares_rounds[weights].load(std::memory_order_acquire) != round() + 1) {
+  while (control(owner).squares_numbers[weights].load(std::memory_order_acquire) !=
+         published_ + 1) {
     if (std::chrono::steady_clock::now() >= deadline) return false;
     std::this_thread::yield();
   }
@@ -119,11 +129,17 @@ bool SharedMemoryTransport::fetch_squares(int owner, double* sums, bool weights,
 
 std::shared_ptr<Transport> make_shared_memory_transport(std::shared_ptr<CpuDevice> device,
                                                         const Plan& plan, const Group& group) {
-  const auto controls =
-      std::make_shared<SharedSegments>(group, SharedMemoryTransport::control_bytes(plan));
-  const auto share = [&](int64_t bytes) { return SharedSegments(group, bytes).buffers(); };
-  SharedMemoryTransport::Memory memory{PeerArenas::make(plan, share), controls->buffers(),
-                                       [controls](int rank) { return controls->is_held_by(rank); }};
+  int threads = 1;
+  for (const std::string& theirs : group.all_gather(text(device->threads()))) {
+    threads = std::max(threads, std::stoi(theirs));
+  }
+  // Only the last segments, which are small, keep their files open: for their locks.
+  std::shared_ptr<SharedSegments> last;
+  auto memory = SharedMemoryTransport::Memory::make(plan, threads, [&](int64_t bytes) {
+    last = std::make_shared<SharedSegments>(group, bytes);
+    return last->buffers();
+  });
+  memory.is_alive = [last](int rank) { return last->is_held_by(rank); };
   return std::make_shared<SharedMemoryTransport>(std::move(device), plan, group, std::move(memory));
 }
 

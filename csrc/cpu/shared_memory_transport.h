@@ -1,4 +1,4 @@
-// The `peer` transport on CPUs: the four counters are atomics in shared memory.
+// The `peer` transport on CPUs: the counters are atomics in shared memory.
 #pragma once
 
 #include <atomic>
@@ -13,30 +13,33 @@ namespace fastdp::cpu {
 class SharedMemoryTransport : public PeerTransport, private OneSided {
  public:
   struct Memory {
-    PeerArenas arenas;
-    std::vector<Buffer> controls;  // control_bytes(plan) each
-    std::function<bool(int rank)> is_alive;
-  };
+    // Collective. `threads` must be the same on every rank.
+    static Memory make(const Plan& plan, int threads, const ShareMemory& share);
 
-  static int64_t control_bytes(const Plan& plan);
+    PeerMemory staging;
+    // By rank. The shards are shared, so that one rank can read a gradient alone.
+    std::vector<Buffer> shards, controls;
+    std::function<bool(int rank)> is_alive = [](int) { return true; };
+  };
 
   SharedMemoryTransport(std::shared_ptr<CpuDevice> device, const Plan& plan, const Group& group,
                         Memory memory);
 
   OneSided* one_sided() override { return this; }
-  bool compares_replicas() const override { return true; }
   void abandon(const std::string& reason) noexcept override;
 
  protected:
-  void signal(Counter counter, uint64_t value) override;
-  void await(Counter counter, uint64_t value) override;
-  void update_replicas(const std::vector<const UpdateBatch*>& batches, const Replicas& replicas,
-                       uint64_t value) override;
+  void meet(Counter counter, uint64_t value) override;
+  // The two halves of that.
+  virtual void signal(Counter counter, uint64_t value);
+  virtual void await(Counter counter, uint64_t value);
 
  private:
   struct Control;
 
-  const Buffer& state_of(int rank) const override { return arenas().states.at(rank); }
+  void publish_shard() override { signal(Counter::kPublished, ++published_); }
+  void await_shards() override { await(Counter::kPublished, published_); }
+  const Buffer& shard_of(int rank) const override { return shards_.at(rank); }
   void publish_squares(const double* sums, bool weights) override;
   bool fetch_squares(int owner, double* sums, bool weights,
                      std::chrono::steady_clock::time_point deadline) override;
@@ -49,8 +52,9 @@ class SharedMemoryTransport : public PeerTransport, private OneSided {
   std::shared_ptr<CpuDevice> cpu_;
   Group group_;
   int64_t squares_bytes_;
-  std::vector<Buffer> controls_;
+  std::vector<Buffer> shards_, controls_;
   std::function<bool(int)> is_alive_;
+  uint64_t published_ = 0;
 };
 
 // Collective. Throws UnavailableError on every rank unless all can share memory.

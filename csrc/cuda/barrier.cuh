@@ -60,8 +60,8 @@ __device__ inline void signal(const StopFlags& flags, const Barrier& barrier, Co
   }
 }
 
-// For one thread. Returns false, with the device halted, if `rank` does not get there.
-__device__ inline bool await_rank(const StopFlags& flags, const Barrier& barrier, Counter counter,
+// For one thread. Halts the device if `rank` does not get there.
+__device__ inline void await_rank(const StopFlags& flags, const Barrier& barrier, Counter counter,
                                   int rank) {
   namespace chrono = ::cuda::std::chrono;
   constexpr unsigned kSpinsPerCheck = 64;  // a check reads host memory
@@ -72,14 +72,14 @@ __device__ inline bool await_rank(const StopFlags& flags, const Barrier& barrier
   // because a rank may signal and then leave, which is no fault.
   for (unsigned spins = 1; count.load(::cuda::memory_order_acquire) < barrier.value; ++spins) {
     if (fault != Fault::kNone) {
-      fail(flags, fault, barrier.explanation,
-           {static_cast<int64_t>(counter), rank, 0, static_cast<uint64_t>(fault)});
-      return false;
+      return fail(
+          flags, fault, barrier.explanation,
+          {static_cast<int64_t>(counter), barrier.rank, rank, 0, static_cast<uint64_t>(fault)});
     }
     __nanosleep(100);
     if (spins % kSpinsPerCheck != 0) continue;
     halt_if_stopped(flags);
-    if (is_halted(flags)) return false;
+    if (is_halted(flags)) return;
     // Acquire: that last look at the counter must come after this one.
     if (across_system(barrier.gone[rank]).load(::cuda::memory_order_acquire)) {
       fault = Fault::kGone;
@@ -87,31 +87,13 @@ __device__ inline bool await_rank(const StopFlags& flags, const Barrier& barrier
       fault = Fault::kLate;
     }
   }
-  return true;
 }
 
-// For a whole block, whose threads all get the same answer: whether every rank has got there.
-__device__ inline bool await(const StopFlags& flags, const Barrier& barrier, Counter counter) {
-  bool arrived = !is_halted(flags);
-  for (int rank = threadIdx.x; arrived && rank < barrier.ranks; rank += blockDim.x) {
-    arrived = await_rank(flags, barrier, counter, rank);
+// For a whole block. Later kernels see what its threads acquired, by stream order.
+__device__ inline void await(const StopFlags& flags, const Barrier& barrier, Counter counter) {
+  for (int rank = threadIdx.x; rank < barrier.ranks && !is_halted(flags); rank += blockDim.x) {
+    await_rank(flags, barrier, counter, rank);
   }
-  // Passes on what each waiting thread acquired to the rest of the block.
-  return __syncthreads_and(arrived);
-}
-
-// For every block of a grid, once. True in the one that comes last, after all the grid's stores.
-// No block waits for another, so they need not be on the GPU together, nor the ranks' grids alike.
-__device__ inline bool is_last_block(const Barrier& barrier) {
-  __syncthreads();  // this block's stores precede thread 0's release
-  bool last = false;
-  if (threadIdx.x == 0) {
-    const auto finished = across_system(*barrier.blocks_finished);
-    // Releases our block's stores, remote ones included, and acquires those of the blocks before.
-    last = finished.fetch_add(1, ::cuda::memory_order_acq_rel) + 1 == gridDim.x;
-    if (last) finished.store(0, ::cuda::memory_order_relaxed);  // for the next kernel
-  }
-  return __syncthreads_or(last);  // thread 0's acquire precedes the other threads' signals
 }
 
 }  // namespace fastdp::cuda

@@ -1,4 +1,4 @@
-// The small kernels that move reports, compare them, and keep the ranks in step.
+// The small kernels that copy, compare reports, and keep the ranks in step.
 #include "cuda/barrier.cuh"
 #include "cuda/elements.cuh"
 
@@ -7,22 +7,21 @@ namespace {
 
 struct CopyArguments {
   StopFlags flags;
-  char* to;
-  const char* from;
-  int64_t bytes;
+  Table<CopyTask> table;
 };
 
-__global__ void copy_kernel(const __grid_constant__ CopyArguments arguments) {
+__global__ void __launch_bounds__(kMaxThreads)
+    copy_kernel(const __grid_constant__ CopyArguments arguments) {
   if (*arguments.flags.halted) return;
-  const int64_t threads = blockDim.x;
-  const ThreadPosition position{blockIdx.x * threads + threadIdx.x, gridDim.x * threads};
+  const int index = arguments.table.task_of(blockIdx.x);
+  const CopyTask& task = arguments.table.tasks[index];
   const auto copy_run = [&](int64_t i, auto lanes) {
     Run<char, decltype(lanes)::value> run{};
-    if (arguments.from) run.load(arguments.from, i);
-    run.store(arguments.to, i);
+    if (task.from) run.load(task.from, i);
+    run.store(task.to, i);
   };
-  for_each_run<kVectorBytes>(position, arguments.bytes, aligned(arguments.to, arguments.from),
-                             copy_run);
+  for_each_run<kVectorBytes>(arguments.table.position_in(index, blockIdx.x), task.bytes,
+                             aligned(task.to, task.from), copy_run);
 }
 
 struct UploadArguments {
@@ -44,27 +43,25 @@ struct CompareArguments {
   Board board;
   int64_t words;
   uint64_t explanation;
+  Finding* finding;  // if given, a difference goes there and is no failure
 };
 
 __global__ void compare_kernel(const __grid_constant__ CompareArguments arguments) {
-  const Board& board = arguments.board;
-  const auto first_differing_rank = [&](int64_t word) {
-    for (int rank = 1; rank < board.ranks; ++rank) {
-      if (board.words[rank * board.words_per_rank + word] != board.words[word]) return rank;
-    }
-    return 0;
-  };
+  const auto& [flags, board, words, explanation, finding] = arguments;
+  if (*flags.halted) return;
   bool differs = false;
-  for (int64_t word = threadIdx.x; word < arguments.words; word += blockDim.x) {
-    differs |= first_differing_rank(word) != 0;
+  for (int64_t word = threadIdx.x; word < words; word += blockDim.x) {
+    differs |= difference_in(board, word).rank != 0;
   }
   if (!__syncthreads_or(differs) || threadIdx.x != 0) return;
-  // Training is over, so one thread may take its time to find the lowest.
+  if (finding && across_system(finding->found).load(::cuda::memory_order_relaxed)) return;
+  // This happens once, so one thread may take its time to find the lowest.
   int64_t word = 0;
-  while (first_differing_rank(word) == 0) ++word;
-  const int rank = first_differing_rank(word);
-  fail(arguments.flags, Fault::kDiffer, arguments.explanation,
-       {word, rank, board.words[word], board.words[rank * board.words_per_rank + word]});
+  while (difference_in(board, word).rank == 0) ++word;
+  if (!finding) return fail(flags, Fault::kDiffer, explanation, difference_in(board, word));
+  finding->difference = difference_in(board, word);
+  // Release: a host that sees this sees the difference.
+  across_system(finding->found).store(1, ::cuda::memory_order_release);
 }
 
 struct MarkerArguments {
@@ -86,14 +83,8 @@ struct BarrierArguments {
   Counter counter;
 };
 
-__global__ void signal_kernel(const __grid_constant__ BarrierArguments arguments) {
-  signal(arguments.flags, arguments.barrier, arguments.counter);
-}
-
-__global__ void await_kernel(const __grid_constant__ BarrierArguments arguments) {
-  await(arguments.flags, arguments.barrier, arguments.counter);
-}
-
+// One block does the waiting. Blocks that spun all over the GPU would keep out backward, and any
+// NCCL kernel that another rank needs before it can get here.
 __global__ void barrier_kernel(const __grid_constant__ BarrierArguments arguments) {
   signal(arguments.flags, arguments.barrier, arguments.counter);
   await(arguments.flags, arguments.barrier, arguments.counter);
@@ -101,11 +92,11 @@ __global__ void barrier_kernel(const __grid_constant__ BarrierArguments argument
 
 }  // namespace
 
-void launch_copy(const Queue& queue, void* to, const void* from, int64_t bytes) {
-  if (bytes == 0) return;
-  const int64_t blocks = std::min<int64_t>(bytes / (kVectorBytes * queue.threads) + 1, kMaxSlices);
-  launch("launching a copy", copy_kernel, queue, static_cast<int>(blocks),
-         {queue.flags, static_cast<char*>(to), static_cast<const char*>(from), bytes});
+void launch_copy(const Queue& queue, const std::vector<CopyTask>& tasks) {
+  CopyArguments arguments{queue.flags, {}};
+  for_each_table(queue, tasks, &CopyTask::bytes, kBytesPerThread, kMaxSlices, arguments.table, [&] {
+    launch("launching a copy", copy_kernel, queue, arguments.table.slices(), arguments);
+  });
 }
 
 void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes) {
@@ -120,19 +111,17 @@ void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes
 
 void launch_compare(const Queue& queue, const Board& board, int64_t words, uint64_t explanation) {
   launch("launching a comparison", compare_kernel, queue, 1,
-         {queue.flags, board, words, explanation});
+         {queue.flags, board, words, explanation, nullptr});
+}
+
+void launch_find_difference(const Queue& queue, const Board& board, int64_t words,
+                            Finding* finding) {
+  launch("launching a comparison", compare_kernel, queue, 1,
+         {queue.flags, board, words, 0, finding});
 }
 
 void launch_marker(const Queue& queue, uint64_t number) {
   launch("launching a marker", marker_kernel, queue, 1, {queue.flags, number});
-}
-
-void launch_signal(const Queue& queue, const Barrier& barrier, Counter counter) {
-  launch("launching a signal", signal_kernel, queue, 1, {queue.flags, barrier, counter});
-}
-
-void launch_await(const Queue& queue, const Barrier& barrier, Counter counter) {
-  launch("launching a wait", await_kernel, queue, 1, {queue.flags, barrier, counter});
 }
 
 void launch_barrier(const Queue& queue, const Barrier& barrier, Counter counter) {
@@ -144,8 +133,6 @@ void load_control_kernels() {
   load(upload_kernel);
   load(compare_kernel);
   load(marker_kernel);
-  load(signal_kernel);
-  load(await_kernel);
   load(barrier_kernel);
 }
 

@@ -55,7 +55,6 @@ CudaDevice::CudaDevice(int gpu, const Group& group) : group_(group) {
   queue_ = {stream_->get(),
             {halted_.as<uint32_t>(), status.as<Status>()},
             std::min(kMaxThreads, attribute(cudaDevAttrMaxThreadsPerBlock, gpu))};
-  multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount, gpu);
 }
 
 std::shared_ptr<CudaDevice> CudaDevice::from(const std::shared_ptr<Device>& device) {
@@ -69,6 +68,11 @@ Buffer CudaDevice::allocate(int64_t bytes, std::function<bool()> may_free) {
   finish();  // any stream, and any rank, may use the zeros from now on
   watchdog_->forget_unused();
   return buffer;
+}
+
+Buffer CudaDevice::allocate_mapped(int64_t bytes) {
+  const OnGpu on(gpu());
+  return stream_->allocate_mapped(bytes);
 }
 
 void CudaDevice::follow(Stream stream) {
@@ -127,9 +131,9 @@ bool CudaDevice::intact() {
   return true;
 }
 
-void CudaDevice::copy(void* to, const void* from, int64_t bytes) {
+void CudaDevice::copy(const std::vector<CopyTask>& tasks) {
   const OnGpu on(gpu());
-  launch_copy(queue_, to, from, bytes);
+  launch_copy(queue_, tasks);
 }
 
 void CudaDevice::upload(void* to, const void* host, int64_t bytes) {
@@ -163,12 +167,17 @@ void CudaDevice::checksum(const std::vector<ChecksumTask>& tasks) {
 
 void CudaDevice::update(const UpdateBatch& batch) {
   const OnGpu on(gpu());
-  launch_update(queue_, batch, nullptr);
+  launch_update(queue_, batch);
 }
 
 void CudaDevice::compare(const Board& board, int64_t words, const Explain& explain) {
   const OnGpu on(gpu());
   launch_compare(queue_, board, words, watchdog_->remember(explain));
+}
+
+void CudaDevice::find_difference(const Board& board, int64_t words, Finding* finding) {
+  const OnGpu on(gpu());
+  launch_find_difference(queue_, board, words, finding);
 }
 
 void CudaDevice::abandon(const std::string& reason) noexcept {

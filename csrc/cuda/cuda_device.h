@@ -19,6 +19,7 @@ class CudaDevice final : public Device {
 
   bool asynchronous() const override { return true; }
   Buffer allocate(int64_t bytes) override { return allocate(bytes, nullptr); }
+  Buffer allocate_mapped(int64_t bytes) override;
   void follow(Stream stream) override;
   void lead(Stream stream) override;
   std::shared_ptr<Event> make_event() override;
@@ -27,8 +28,8 @@ class CudaDevice final : public Device {
   void finish() override;
   void check() override { watchdog_->check(); }
   bool intact() override;
-  void zero(void* to, int64_t bytes) override { copy(to, nullptr, bytes); }
-  void copy(void* to, const void* from, int64_t bytes) override;
+  using Device::copy;
+  void copy(const std::vector<CopyTask>& tasks) override;
   void upload(void* to, const void* host, int64_t bytes) override;
   void download(void* host, const void* from, int64_t bytes) override;
   void sum(DType dtype, const std::vector<SumTask>& tasks) override;
@@ -36,6 +37,7 @@ class CudaDevice final : public Device {
   void checksum(const std::vector<ChecksumTask>& tasks) override;
   void update(const UpdateBatch& batch) override;
   void compare(const Board& board, int64_t words, const Explain& explain) override;
+  void find_difference(const Board& board, int64_t words, Finding* finding) override;
 
   // For the transports.
 
@@ -44,7 +46,6 @@ class CudaDevice final : public Device {
   void abandon(const std::string& reason) noexcept;
 
   int gpu() const { return stream_->gpu(); }
-  int multiprocessors() const { return multiprocessors_; }
   const Queue& queue() const { return queue_; }
   const std::shared_ptr<SideStream>& stream() const { return stream_; }
   const std::shared_ptr<Watchdog>& watchdog() const { return watchdog_; }
@@ -55,7 +56,6 @@ class CudaDevice final : public Device {
   std::shared_ptr<Watchdog> watchdog_;
   Buffer halted_, scratch_;
   Queue queue_;
-  int multiprocessors_;
   std::mutex ordering_;  // engines that share this device may be driven by different threads
 };
 

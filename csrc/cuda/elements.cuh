@@ -14,6 +14,8 @@
 namespace fastdp::cuda {
 
 inline constexpr int kVectorBytes = sizeof(uint4);
+// Of a task that only moves or adds, for each thread.
+inline constexpr int64_t kBytesPerThread = 4 * kVectorBytes;
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
@@ -71,40 +73,6 @@ struct Run {
 template <class... Addresses>
 __device__ bool aligned(Addresses... addresses) {
   return (... | (uintptr_t)addresses) % kVectorBytes == 0;
-}
-
-__device__ inline float factor_of(const Sources& from) {
-  return from.pending ? from.scale * *from.pending : from.scale;
-}
-
-// Adds the sources to `value` in rank order.
-template <class T, int N>
-__device__ void add_sources(const Sources& from, int64_t index, float (&value)[N]) {
-  // An addition waits for its load, so several loads are issued before the first addition.
-  constexpr int kLoadsInFlight = 4;
-#pragma unroll 1
-  for (int first = 0; first < from.count; first += kLoadsInFlight) {
-    Run<T, N> runs[kLoadsInFlight]{};
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      if (first + k < from.count) runs[k].load(from.first + (first + k) * from.stride, index);
-    }
-#pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) {
-      if (first + k >= from.count) break;
-      for (int lane = 0; lane < N; ++lane) value[lane] += runs[k].get(lane);
-    }
-  }
-}
-
-// The sources' sum, times `factor`.
-template <class T, int N>
-__device__ void load_value(const Sources& from, float factor, int64_t index, float (&value)[N]) {
-  // Adding to -0 changes no value, not even another -0.
-  for (int lane = 0; lane < N; ++lane) value[lane] = from.count > 0 ? -0.0f : 0.0f;
-  visit_stored<T>(from.compression,
-                  [&](auto stored) { add_sources<decltype(stored)>(from, index, value); });
-  for (int lane = 0; lane < N; ++lane) value[lane] *= factor;
 }
 
 // Calls body(index, lanes) for this thread's share of `count` elements. `lanes` is a constant: N if

@@ -10,6 +10,9 @@
 namespace fastdp::cuda {
 namespace {
 
+// Large enough that a round's launches cost little beside its bytes.
+constexpr int64_t kChunkBytes = 16 << 20;
+
 // Tells our kernels which ranks have left, and the other ranks when we do. Leaving is no failure
 // in itself: only a kernel knows whether it is still waiting for that rank.
 class PeerLink final : public Link {
@@ -49,21 +52,19 @@ class GpuPeerTransport final : public PeerTransport {
  public:
   GpuPeerTransport(std::shared_ptr<CudaDevice> device, const Plan& plan, const Group& group,
                    std::shared_ptr<LocalRanks> local_ranks, std::vector<Buffer> counters,
-                   PeerArenas arenas)
-      : PeerTransport(device, plan, group.rank, std::move(arenas)),
+                   PeerMemory memory, Buffer shard)
+      : PeerTransport(device, plan, group.rank, std::move(memory), std::move(shard)),
         gpu_(std::move(device)),
         counters_(std::move(counters)),
         addresses_(gpu_->allocate(group.size * sizeof(uint64_t*))),
-        blocks_finished_(gpu_->allocate(sizeof(uint32_t))),
         explain_(explain_barrier(local_ranks, group.rank, group.timeout)),
-        link_(std::make_shared<PeerLink>(
-            local_ranks, gpu_->stream()->allocate_mapped(group.size * sizeof(uint32_t)))) {
+        link_(std::make_shared<PeerLink>(local_ranks,
+                                         gpu_->allocate_mapped(group.size * sizeof(uint32_t)))) {
     std::vector<uint64_t*> addresses;
     for (const Buffer& buffer : counters_) addresses.push_back(buffer.as<uint64_t>());
     gpu_->upload(addresses_.at(0), addresses.data(), addresses_.bytes);
     barrier_ = {addresses_.as<uint64_t*>(),
                 link_->gone(),
-                blocks_finished_.as<uint32_t>(),
                 group.rank,
                 group.size,
                 0,
@@ -84,46 +85,18 @@ class GpuPeerTransport final : public PeerTransport {
   void abandon(const std::string& reason) noexcept override { gpu_->abandon(reason); }
 
  private:
-  Barrier at(uint64_t value) const {
-    Barrier barrier = barrier_;
-    barrier.value = value;
-    return barrier;
-  }
-
-  void signal(Counter counter, uint64_t value) override {
+  void meet(Counter counter, uint64_t value) override {
     const OnGpu on(gpu_->gpu());
-    launch_signal(gpu_->queue(), at(value), counter);
-  }
-
-  void await(Counter counter, uint64_t value) override {
-    const OnGpu on(gpu_->gpu());
-    launch_await(gpu_->queue(), at(value), counter);
-  }
-
-  void update_replicas(const std::vector<const UpdateBatch*>& batches, const Replicas& replicas,
-                       uint64_t value) override {
-    std::vector<const UpdateBatch*> ours;
-    std::copy_if(batches.begin(), batches.end(), std::back_inserter(ours),
-                 [](const UpdateBatch* batch) { return !batch->tasks.empty(); });
-    const OnGpu on(gpu_->gpu());
-    // One block does the waiting. Blocks that spun all over the GPU would keep out backward, and
-    // any NCCL kernel that another rank needs before it can get here.
-    launch_barrier(gpu_->queue(), at(value), Counter::kOpen);
-    if (ours.empty()) launch_barrier(gpu_->queue(), at(value), Counter::kDone);
-    for (const UpdateBatch* batch : ours) {
-      const Replication replication{replicas, at(value), batch == ours.back(), max_blocks_};
-      launch_update(gpu_->queue(), *batch, &replication);
-    }
+    barrier_.value = value;
+    launch_barrier(gpu_->queue(), barrier_, counter);
   }
 
   std::shared_ptr<CudaDevice> gpu_;
   std::vector<Buffer> counters_;
-  Buffer addresses_, blocks_finished_;
+  Buffer addresses_;
   Explain explain_;
   std::shared_ptr<PeerLink> link_;
   Barrier barrier_;
-  int max_blocks_ =
-      number_from_environment("FASTDP_PEER_BLOCKS", 1, kResidentBlocks * gpu_->multiprocessors());
 };
 
 }  // namespace
@@ -135,8 +108,10 @@ std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> d
   const OnGpu on(device->gpu());
   std::vector<Buffer> counters = share(kCounters * group.size * sizeof(uint64_t));
   test_access(*device, group, counters);
+  PeerMemory memory = PeerMemory::make(plan, kChunkBytes, share);
   return std::make_shared<GpuPeerTransport>(device, plan, group, std::move(local_ranks),
-                                            std::move(counters), PeerArenas::make(plan, share));
+                                            std::move(counters), std::move(memory),
+                                            device->allocate(plan.shard_bytes));
 }
 
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,

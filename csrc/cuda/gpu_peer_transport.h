@@ -1,16 +1,12 @@
-// The `peer` transport on GPUs: kernels raise and await the four counters.
+// The `peer` transport on GPUs: kernels raise and await the counters.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "cuda/cuda_device.h"
 #include "cuda/local_ranks.h"
 
 namespace fastdp::cuda {
-
-// Collective: allocates zeroed device memory and returns every rank's.
-using ShareMemory = std::function<std::vector<Buffer>(int64_t bytes)>;
 
 // Collective. make_peer_transport is this over CUDA IPC; ranks that are threads of one process
 // cannot use IPC, and pass plain pointers.

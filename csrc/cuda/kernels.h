@@ -26,17 +26,7 @@ struct Queue {
 
 // update.cu
 
-// What makes an update store into every rank's weights, for the `peer` transport. All ranks must
-// have passed kOpen. A step that needs several launches closes in the last.
-struct Replication {
-  Replicas replicas;
-  Barrier barrier;
-  bool closes;  // at the end, signal and await kDone
-  int max_blocks;
-};
-
-// `batch` must have a task if `replication` is not null.
-void launch_update(const Queue& queue, const UpdateBatch& batch, const Replication* replication);
+void launch_update(const Queue& queue, const UpdateBatch& batch);
 
 // sum.cu
 
@@ -51,15 +41,14 @@ void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks)
 // control.cu. Copies are kernels too, so that they stop with the rest: a failed rank no longer
 // waits, and must not run ahead and overwrite a report that another rank has yet to read.
 
-// A null `from` reads as zeros.
-void launch_copy(const Queue& queue, void* to, const void* from, int64_t bytes);
+void launch_copy(const Queue& queue, const std::vector<CopyTask>& tasks);
 void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes);
 void launch_compare(const Queue& queue, const Board& board, int64_t words, uint64_t explanation);
+void launch_find_difference(const Queue& queue, const Board& board, int64_t words,
+                            Finding* finding);
 // Halts the device if the host has said stop, and tells the host that the stream has got here.
 void launch_marker(const Queue& queue, uint64_t number);
-void launch_signal(const Queue& queue, const Barrier& barrier, Counter counter);
-void launch_await(const Queue& queue, const Barrier& barrier, Counter counter);
-// Both of those, in one launch.
+// Raises our counter, and waits for the other ranks'.
 void launch_barrier(const Queue& queue, const Barrier& barrier, Counter counter);
 
 // CUDA loads a kernel at its first launch and may wait for running kernels to do so. If those spin

@@ -68,7 +68,7 @@ struct Table {
 // Few enough that a full table's slices fit an int.
 inline constexpr int kMaxSlices = 1 << 20;
 
-// Fills `table` and calls run(is_last), as often as it takes to serve all tasks. A slice
+// Fills `table` and calls run(), as often as it takes to serve all tasks. A slice
 // gives each thread about `per_thread` of the task's `length`.
 template <class Task, class Run>
 void for_each_table(const Queue& queue, const std::vector<Task>& tasks, int64_t Task::* length,
@@ -83,7 +83,7 @@ void for_each_table(const Queue& queue, const std::vector<Task>& tasks, int64_t 
       table.first_slice[i + 1] =
           table.first_slice[i] + static_cast<int>(std::clamp<int64_t>(wanted, 1, max_slices));
     }
-    run(start + table.size == tasks.size());
+    run();
   }
 }
 

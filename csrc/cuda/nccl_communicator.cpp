@@ -1,8 +1,6 @@
 // Collectives through a communicator of our own, on the device's side stream.
 #include <future>
 #include <optional>
-#include <set>
-#include <tuple>
 #include <utility>
 
 #include "cuda/backend.h"
@@ -83,20 +81,11 @@ class NcclCommunicator final : public Communicator {
   }
 
   // NCCL chooses its algorithm by the collective, the type and the size.
-  void warm_up(const Plan& plan, const Buffer& gradients, const Buffer& weights) override {
-    std::set<std::tuple<bool, DType, int64_t>> seen;
-    for (const Bucket& bucket : plan.buckets) {
-      const DType dtype = bucket.gradient_dtype();
-      if (!seen.insert({bucket.sharded, dtype, bucket.gradient_bytes()}).second) continue;
-      const Buffer zeros = gradients.slice(bucket.gradient_offset, bucket.gradient_bytes());
-      if (bucket.sharded) {
-        reduce_scatter(zeros, dtype);
-        launch_with_deadline();
-        all_gather(weights.slice(bucket.weight_offset, bucket.bytes()));
-      } else {
-        all_reduce(zeros, dtype);
-      }
+  void warm_up(const std::vector<Transfer>& transfers) override {
+    for (const Transfer& transfer : transfers) {
+      const uint64_t number = start(transfer);
       launch_with_deadline();
+      wait_for(number);
     }
     device_->finish();
   }
@@ -130,7 +119,7 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  // The deferred calls go as one group, so that all buckets' weights come back in one kernel.
+  // The deferred calls go as one group, so that a bucket and its reports take one kernel.
   void wait() override {
     if (!deferred_.empty()) launch([](const Launch& calls) { return calls(); });
   }

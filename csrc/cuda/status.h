@@ -21,7 +21,7 @@ struct Status {
   uint32_t stop;          // host: give up
   uint32_t fault;         // GPU: released after the two fields below
   uint64_t explanation;   // which Explain turns `difference` into a message
-  Difference difference;  // of a barrier: the Counter, the rank awaited, 0, the Fault
+  Difference difference;  // of a barrier: the Counter, our rank, the rank awaited, 0, the Fault
   uint64_t marker;        // GPU: how many launches of NCCL the stream has got past
 };
 
@@ -38,7 +38,6 @@ struct Barrier {
   // signals with remote stores and spins on local loads.
   uint64_t* const* counters;
   const uint32_t* gone;  // mapped host memory: by rank, set if it will never signal again
-  uint32_t* blocks_finished;
   int rank;
   int ranks;
   uint64_t value;

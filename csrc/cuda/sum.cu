@@ -4,7 +4,6 @@
 namespace fastdp::cuda {
 namespace {
 
-constexpr int64_t kBytesPerThread = 4 * kVectorBytes;
 // Enough for one large task to keep the memory busy. Fixed, so a norm is the same on every GPU.
 constexpr int kMaxReducedSlices = 1024;
 
@@ -17,6 +16,40 @@ struct Arguments {
 struct SquaresArguments : Arguments<SquaresTask> {
   double* partials;  // one per slice
 };
+
+__device__ float factor_of(const Sources& from) {
+  return from.pending ? from.scale * *from.pending : from.scale;
+}
+
+// Adds the sources to `value` in rank order.
+template <class T, int N>
+__device__ void add_sources(const Sources& from, int64_t index, float (&value)[N]) {
+  // An addition waits for its load, so several loads are issued before the first addition.
+  constexpr int kLoadsInFlight = 4;
+#pragma unroll 1
+  for (int first = 0; first < from.count; first += kLoadsInFlight) {
+    Run<T, N> runs[kLoadsInFlight]{};
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      if (first + k < from.count) runs[k].load(from.array(first + k), index);
+    }
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      if (first + k >= from.count) break;
+      for (int lane = 0; lane < N; ++lane) value[lane] += runs[k].get(lane);
+    }
+  }
+}
+
+// The sources' sum, times `factor`.
+template <class T, int N>
+__device__ void load_value(const Sources& from, float factor, int64_t index, float (&value)[N]) {
+  // Adding to -0 changes no value, not even another -0.
+  for (int lane = 0; lane < N; ++lane) value[lane] = from.count > 0 ? -0.0f : 0.0f;
+  visit_stored<T>(from.compression,
+                  [&](auto stored) { add_sources<decltype(stored)>(from, index, value); });
+  for (int lane = 0; lane < N; ++lane) value[lane] *= factor;
+}
 
 // For a whole block, once per kernel. Adds in a fixed tree; thread 0 gets the total.
 template <class T>
@@ -51,7 +84,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     });
   };
   for_each_run<kLanes<T>>(arguments.table.position_in(index, blockIdx.x), task.count,
-                          aligned(task.from.first, task.from.stride, task.to), sum_run);
+                          aligned(task.from.first, task.from.stride, task.from.own, task.to),
+                          sum_run);
 }
 
 template <class T>
@@ -60,16 +94,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (*arguments.flags.halted) return;
   const int index = arguments.table.task_of(blockIdx.x);
   const SquaresTask& task = arguments.table.tasks[index];
-  const float factor = factor_of(task.from);
   double sum = 0;
   const auto square_run = [&](int64_t i, auto lanes) {
-    float values[decltype(lanes)::value];
-    load_value<T>(task.from, factor, i, values);
-    // A float's square is exact in double, so fusing changes no bit and halves the fp64 work.
-    for (const double value : values) sum = fma(value, value, sum);
+    Run<T, decltype(lanes)::value> run;
+    run.load(task.data, i);
+    for (int lane = 0; lane < decltype(lanes)::value; ++lane) {
+      // A float's square is exact in double, so fusing changes no bit and halves the fp64 work.
+      const double value = run.get(lane);
+      sum = fma(value, value, sum);
+    }
   };
   for_each_run<kLanes<T>>(arguments.table.position_in(index, blockIdx.x), task.count,
-                          aligned(task.from.first, task.from.stride), square_run);
+                          aligned(task.data), square_run);
   sum = block_sum(sum);
   if (threadIdx.x == 0) arguments.partials[blockIdx.x] = sum;
 }
@@ -95,9 +131,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   uint64_t sum = 0;
   const auto add_run = [&](int64_t byte, auto lanes) {
     if constexpr (decltype(lanes)::value == 1) {
-      // A term is linear in its word, so each byte can be added by itself.
-      const uint32_t value = static_cast<uint8_t>(task.data[byte]);
-      sum += checksum_term(value << byte % 4 * 8, byte / 4);
+      if (byte % 4 != 0) return;  // the thread with a word's first byte takes all of it
+      uint32_t word = 0;
+      for (int k = 0; k < 4 && byte + k < task.bytes; ++k) {
+        word |= uint32_t{static_cast<uint8_t>(task.data[byte + k])} << 8 * k;
+      }
+      sum += checksum_term(word, byte / 4);
     } else {
       Run<uint32_t, kLanes<uint32_t>> words;
       words.load(task.data, byte / 4);
@@ -132,7 +171,7 @@ const int64_t kSquaresScratch = int64_t{Table<SquaresTask>::kCapacity} * kMaxRed
 void launch_sum(const Queue& queue, DType dtype, const std::vector<SumTask>& tasks) {
   Arguments<SumTask> arguments{queue.flags, {}};
   for_each_table(queue, tasks, &SumTask::count, kBytesPerThread / size_of(dtype), kMaxSlices,
-                 arguments.table, [&](bool) {
+                 arguments.table, [&] {
                    launch("launching a pack", sum_kernel_for(dtype), queue,
                           arguments.table.slices(), arguments);
                  });
@@ -142,7 +181,7 @@ void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<Squar
                         double* scratch) {
   SquaresArguments arguments{{queue.flags, {}}, scratch};
   for_each_table(queue, tasks, &SquaresTask::count, kBytesPerThread / size_of(dtype),
-                 kMaxReducedSlices, arguments.table, [&](bool) {
+                 kMaxReducedSlices, arguments.table, [&] {
                    launch("launching a norm", square_kernel_for(dtype), queue,
                           arguments.table.slices(), arguments);
                    launch("launching a norm", total_kernel, queue, arguments.table.size, arguments);
@@ -152,7 +191,7 @@ void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<Squar
 void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks) {
   Arguments<ChecksumTask> arguments{queue.flags, {}};
   for_each_table(queue, tasks, &ChecksumTask::bytes, 4 * kBytesPerThread, kMaxReducedSlices,
-                 arguments.table, [&](bool) {
+                 arguments.table, [&] {
                    launch("launching a checksum", checksum_kernel, queue, arguments.table.slices(),
                           arguments);
                  });

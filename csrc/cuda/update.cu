@@ -1,5 +1,4 @@
-// The update kernel: sum the sources, update, store into every replica.
-#include "cuda/barrier.cuh"
+// The update kernel: scale the gradient, decay, apply the rule, store the weight and its copy.
 #include "cuda/elements.cuh"
 
 namespace fastdp::cuda {
@@ -11,23 +10,21 @@ constexpr int64_t kElementsPerThread = 16;
 
 struct UpdateArguments {
   StopFlags flags;
-  Replication replication;  // all zero if there is none
   Table<UpdateTask> table;
 };
 
 template <class Formula, class Weight, class State, int N>
-__device__ void update_run(const UpdateTask& task, const Scalars& scalars, const Replicas& replicas,
-                           float factor, int64_t i) {
+__device__ void update_run(const UpdateTask& task, const Scalars& scalars, float factor,
+                           int64_t i) {
   constexpr bool kMaster = !std::is_same_v<Weight, State>;
   // Every load is issued before the first is needed.
-  Run<Weight, N> weights;
+  Run<Weight, N> gradients, weights;
   Run<State, N> states[kMaxStates];
   [[maybe_unused]] Run<float, N> masters;
-  float gradients[N];
+  gradients.load(task.gradient, i);
   weights.load(task.weight, i);
   if constexpr (kMaster) masters.load(task.master, i);
   for (int k = 0; k != Formula::kStates; ++k) states[k].load(task.state[k], i);
-  load_value<Weight>(task.gradient, factor, i, gradients);
 
 #pragma unroll
   for (int lane = 0; lane < N; ++lane) {
@@ -36,7 +33,7 @@ __device__ void update_run(const UpdateTask& task, const Scalars& scalars, const
       if (widen(narrow<Weight>(masters.get(lane))) == w) w = masters.get(lane);
     }
     for (int k = 0; k != Formula::kStates; ++k) h[k] = states[k].get(lane);
-    w = rules::updated<Formula>(scalars, w, gradients[lane], h);
+    w = rules::updated<Formula>(scalars, w, gradients.get(lane) * factor, h);
     for (int k = 0; k != Formula::kStates; ++k) states[k].set(lane, h[k]);
     if constexpr (kMaster) masters.set(lane, w);
     weights.set(lane, w);
@@ -45,35 +42,24 @@ __device__ void update_run(const UpdateTask& task, const Scalars& scalars, const
   for (int k = 0; k != Formula::kStates; ++k) states[k].store(task.state[k], i);
   if constexpr (kMaster) masters.store(task.master, i);
   weights.store(task.weight, i);
-#pragma unroll 1
-  for (int r = 0; r < replicas.count; ++r) weights.store(task.weight + replicas.offsets[r], i);
+  if (task.copy) weights.store(task.copy, i);
 }
 
 template <class Formula, class Weight, class State>
 __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     update_kernel(const __grid_constant__ UpdateArguments arguments) {
-  const auto& [flags, replication, table] = arguments;
-  if (*flags.halted) return;
-
-  const Replicas& replicas = replication.replicas;  // whole arenas apart, so aligned alike
-  for (int slice = blockIdx.x; slice < table.slices(); slice += gridDim.x) {
-    const int index = table.task_of(slice);
-    const UpdateTask& task = table.tasks[index];
-    const float factor = factor_of(task.gradient);
-    const Scalars scalars = scalars_of(task);
-    const bool is_aligned = aligned(task.gradient.first, task.gradient.stride, task.weight,
-                                    task.master, task.state[0], task.state[1], task.state[2]);
-    for_each_run<kLanes<Weight>>(table.position_in(index, slice), task.count, is_aligned,
-                                 [&](int64_t i, auto lanes) {
-                                   update_run<Formula, Weight, State, decltype(lanes)::value>(
-                                       task, scalars, replicas, factor, i);
-                                 });
-  }
-
-  if (replication.closes && is_last_block(replication.barrier)) {
-    signal(flags, replication.barrier, Counter::kDone);
-    await(flags, replication.barrier, Counter::kDone);
-  }
+  if (*arguments.flags.halted) return;
+  const int index = arguments.table.task_of(blockIdx.x);
+  const UpdateTask& task = arguments.table.tasks[index];
+  const float factor = task.pending ? *task.pending : 1.0f;
+  const Scalars scalars = scalars_of(task);
+  const bool is_aligned = aligned(task.gradient, task.weight, task.copy, task.master, task.state[0],
+                                  task.state[1], task.state[2]);
+  for_each_run<kLanes<Weight>>(arguments.table.position_in(index, blockIdx.x), task.count,
+                               is_aligned, [&](int64_t i, auto lanes) {
+                                 update_run<Formula, Weight, State, decltype(lanes)::value>(
+                                     task, scalars, factor, i);
+                               });
 }
 
 using UpdateKernel = void (*)(UpdateArguments);
@@ -88,20 +74,12 @@ UpdateKernel kernel_for(rules::FormulaId id, DType dtype, bool master) {
 
 }  // namespace
 
-void launch_update(const Queue& queue, const UpdateBatch& batch, const Replication* replication) {
+void launch_update(const Queue& queue, const UpdateBatch& batch) {
   const UpdateKernel kernel = kernel_for(batch.formula, batch.dtype, batch.master);
-  UpdateArguments arguments{queue.flags, {}, {}};
-  const auto run = [&](bool is_last) {
-    int blocks = arguments.table.slices();
-    if (replication) {
-      arguments.replication = *replication;
-      arguments.replication.closes &= is_last;
-      blocks = std::min(blocks, replication->max_blocks);
-    }
-    launch("launching the update", kernel, queue, blocks, arguments);
-  };
-  for_each_table(queue, batch.tasks, &UpdateTask::count, kElementsPerThread, kMaxSlices,
-                 arguments.table, run);
+  UpdateArguments arguments{queue.flags, {}};
+  for_each_table(
+      queue, batch.tasks, &UpdateTask::count, kElementsPerThread, kMaxSlices, arguments.table,
+      [&] { launch("launching the update", kernel, queue, arguments.table.slices(), arguments); });
 }
 
 void load_update_kernels() {

@@ -1,0 +1,70 @@
+// Groups collectives into launches, and keeps track of those that are under way.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/communicator.h"
+#include "core/transport.h"
+
+namespace fastdp {
+
+// Reports wait for the next launch, and all of them leave with it in one all-gather.
+class LaunchQueue {
+ public:
+  // One launch's data, and what is to be done when it has arrived.
+  struct Payload {
+    std::optional<Transfer> transfer;
+    std::function<void()> then = nullptr;
+  };
+
+  LaunchQueue(Device& device, const Plan& plan, int rank,
+              std::shared_ptr<Communicator> communicator);
+
+  int64_t bytes() const;
+
+  // As Transport's.
+  uint64_t* report() const { return report_.as<uint64_t>() + reported_words_; }
+  void open(uint64_t operation, int64_t words, Receiver receive);
+  void exchange(int64_t words, Receiver receive);
+
+  // Returns the launch's number, counting from 1.
+  uint64_t launch(Payload payload);
+  // Finishes the launches up to that one, in order.
+  void wait_for(uint64_t number);
+  // Launches any reports, and finishes everything.
+  void drain();
+
+ private:
+  struct Report {
+    int64_t first_word, words;
+    Receiver receive;
+  };
+
+  struct Launch {
+    std::vector<Transfer> transfers;  // the board first, if there are reports
+    std::vector<Report> reports;
+    std::function<void()> then = nullptr;
+    uint64_t last_transfer = 0;  // its number in the communicator's sequence
+  };
+
+  void pair_up(uint64_t operation, const Launch& launch);
+  void start(Launch& launch);
+  void finish(const Launch& launch);
+
+  Device& device_;
+  int rank_;
+  int ranks_;
+  Buffer report_, opening_board_, board_, header_board_;
+  std::shared_ptr<Communicator> communicator_;
+  std::optional<uint64_t> opening_;  // the operation whose header is first in `report_`
+  std::vector<Report> reports_;
+  int64_t reported_words_ = 0;
+  std::deque<Launch> under_way_;
+  uint64_t launched_ = 0;
+};
+
+}  // namespace fastdp
