@@ -13,7 +13,7 @@ int main(int count, char** arguments) {
   using namespace fastdp::test;
   const std::map<std::string, void (*)()> parts{
       {"kernels", test_kernels},           {"training", test_training},
-      {"stream_order", test_stream_order}, {"peer_grid", time_peer_grid},
+      {"stream_order", test_stream_order},
 #ifdef FASTDP_SIMULATED
       {"failures", test_failures},         {"lifetimes", test_lifetimes},
       {"stream_waits", test_stream_waits},

@@ -29,23 +29,26 @@ class Bug:
 
 # fmt: off
 BUGS = [
-    Bug("no wait at the start of the update", "gpu_peer_transport.cpp",
-        "launch_barrier(gpu_->queue(), at(value), Counter::kOpen);", "", "training"),
-    Bug("no wait at the end of the update", "update.cu",
-        "await(flags, replication.barrier, Counter::kDone);", "", "stream_order"),
+    Bug("no wait for the other ranks", "control.cu",
+        "  await(arguments.flags, arguments.barrier, arguments.counter);", "", "stream_order"),
+    Bug("the two staging slots are one", "../core/peer_transport.cpp",
+        "round % 2 * slot_bytes_", "round * 0", "stream_order"),
+    Bug("a slot is packed again before its launch", "../core/collective_transport.cpp",
+        "queue_.wait_for(slot.launch);", "", "training", "address"),
+    Bug("a gradient is released before it is packed", "../core/backward.cpp",
+        "reduction.released = latest;", "reduction.released = latest + 1;", "stream_waits",
+        "address"),
+    Bug("no wait for the memory of a mean", "../core/backward.cpp",
+        "follow_producers();  // whose", "// whose", "stream_waits", "address"),
     Bug("relaxed signal", "barrier.cuh", "barrier.value, ::cuda::memory_order_release",
         "barrier.value, ::cuda::memory_order_relaxed", "stream_order"),
     Bug("relaxed wait", "barrier.cuh", "count.load(::cuda::memory_order_acquire)",
         "count.load(::cuda::memory_order_relaxed)", "stream_order"),
-    Bug("relaxed count of finished blocks", "barrier.cuh",
-        "memory_order_acq_rel", "memory_order_relaxed", "stream_order"),
-    Bug("no __syncthreads before that count", "barrier.cuh",
-        "  __syncthreads();", "", "stream_order"),
     Bug("no __syncthreads in a block's sum", "sum.cu", "    __syncthreads();", "", "kernels"),
     Bug("tail overruns its array", "elements.cuh",
         "i < count; i += position", "i <= count; i += position", "kernels", "address"),
     Bug("vector access to an unaligned array", "update.cu",
-        "task.master, task.state[0], ", "task.master, ", "kernels", "address"),
+        "task.copy, task.master,", "task.master,", "kernels", "address"),
     Bug("missing event before reading gradients", "cuda_device.cpp",
         "stream_->order(uncaptured(stream), queue_.stream);", "uncaptured(stream);",
         "stream_order"),
@@ -61,7 +64,7 @@ BUGS = [
         "    if (result == Result::kInProgress) return;\n    if (false) {", "training", "address",
         (("FASTDP_NCCL_NONBLOCKING", "1"),)),
     Bug("NCCL connects in the middle of a step", "../core/collective_transport.cpp",
-        "communicator->warm_up(plan, *transport->averages(), transport->weights());", "",
+        "communicator_->warm_up(distinct_transfers(plan));", "",
         "stream_order", "address"),
     Bug("update goes on after an abort", "control.cu",
         "halt_if_stopped(arguments.flags);", "", "failures"),
@@ -80,7 +83,7 @@ def missing_stream_waits() -> list[Bug]:
     bugs = []
     for path in sorted((ROOT / "csrc" / "core").glob("*.cpp")):
         source = path.read_text()
-        for wait in re.finditer(r"device_->(?:follow|lead)\((\w+)[^;]*\);", source):
+        for wait in re.finditer(r"device(?:_->|\.)(?:follow|lead)\((\w+)[^;]*\);", source):
             line = source.count("\n", 0, wait.start()) + 1
             before = source[: wait.start()]  # so that the text occurs once
             name, file = f"no stream wait at {path.name}:{line}", f"../core/{path.name}"

@@ -15,23 +15,9 @@ namespace {
 // Never reached in a test that passes, so a failure that only a timeout would end is an error.
 constexpr Seconds kLong{60};
 
-template <class Error, class Body>
-void expect_error(const std::vector<std::string>& words, Body body) {
-  std::string message = "no error";
-  try {
-    body();
-  } catch (const Error& error) {
-    message = error.what();
-  }
-  for (const std::string& word : words) {
-    CHECK(message.find(word) != std::string::npos, "expected '", word, "' in: ", message);
-  }
-}
-
 struct Rank {
   Rank(Way way, const Group& group)
-      : way(way),
-        device(cuda::make_device(gpu_of(group.rank), group)),
+      : device(cuda::make_device(gpu_of(group.rank), group)),
         trainee(plan_of(group), device, connect(way, device, *plan_of(group), group), group.rank),
         stream(gpu_of(group.rank), true) {
     for (const Buffer& gradient : trainee.gradients) {
@@ -55,18 +41,15 @@ struct Rank {
     trainee.engine.check();
   }
 
-  // An aborted all-gather may leave anything in sharded weights, so with NCCL they prove nothing.
   bool has_trained() {
     device->lead(stream.handle());
     for (int index = 0; index < trainee.plan->size(); ++index) {
       const Buffer& weight = trainee.weights[index];
-      if (way == Way::kNccl && trainee.plan->parameters[index].role == Role::kSharded) continue;
       if (stream.read(weight) != std::string(weight.bytes, '\0')) return true;
     }
     return false;
   }
 
-  Way way;
   std::shared_ptr<Device> device;
   Trainee trainee;
   CallerStream stream;
@@ -225,8 +208,8 @@ void check_refusals() {
   simulation::capturing_stream = nullptr;
 }
 
-// Weights stay good after their engine, and the stand-in objects if any are freed while mapped.
-void check_weights_outlive_engine() {
+// The stand-in objects if any memory is freed while another rank maps it.
+void check_one_rank_closes_first() {
   run_ranks(2, kLong, [](const Group& group) {
     auto rank = std::make_unique<Rank>(Way::kPeer, group);
     rank->queue_step();
@@ -285,7 +268,7 @@ void test_failures() {
 
 void test_lifetimes() {
   check_destructors_never_hang();  // first: it counts everything that is alive
-  check_weights_outlive_engine();
+  check_one_rank_closes_first();
   for (const Way way : ways()) check_leaving(way);
 }
 

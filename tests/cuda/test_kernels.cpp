@@ -121,7 +121,11 @@ void check_sum(Bench& bench, DType dtype, const std::vector<int64_t>& counts, in
     }
     // The kernel loads four sources at a time.
     for (const int number : {4, 5, 9}) {
-      tasks.push_back({image.sources(dtype, 37, number, 0), image.array(dtype, 37), nullptr, 37});
+      Sources from = image.sources(dtype, 37, number, 0);
+      tasks.push_back({from, image.array(dtype, 37), nullptr, 37});
+      from.own_index = number - 4;
+      from.own = image.array(dtype, 37, number == 5);
+      tasks.push_back({from, image.array(dtype, 37), nullptr, 37});
     }
     return [=](Device& device) { device.sum(dtype, tasks); };
   });
@@ -133,13 +137,15 @@ void check_update(Bench& bench, rules::FormulaId formula, DType dtype, bool mast
   const int states = rules::visit_formula(formula, [](auto f) { return decltype(f)::kStates; });
   const auto what = text("formula ", int(formula), ", dtype ", int(dtype), ", master ", master);
   bench.expect_same(what, [&](Image& image) {
-    UpdateBatch batch{formula, dtype, master, false, {}};
+    UpdateBatch batch{formula, dtype, master, {}};
     for (const int64_t count : counts) {
       // Each variant but the first two puts one array off alignment.
       for (int variant = 0; variant < variants; ++variant) {
         UpdateTask& task = batch.tasks.emplace_back();
         task.count = count;
-        task.gradient = image.sources(dtype, count, variant % 3 + 1, variant == 2 || variant == 3);
+        task.gradient = image.array(dtype, count, variant == 2);
+        if (variant % 3 == 0) task.copy = image.array(dtype, count, variant == 3);
+        if (variant % 4 == 1) task.pending = image.values<float>({0.7f});
         task.weight = image.array(dtype, count, variant == 4);
         if (master) {
           task.master = reinterpret_cast<float*>(image.array(state_dtype, count, variant == 5));
@@ -177,7 +183,7 @@ void check_squares(Bench& bench, DType dtype, const std::vector<int64_t>& counts
     double* out = image.values(std::vector<double>(counts.size() + 1));
     std::vector<SquaresTask> tasks;
     for (size_t i = 0; i < counts.size(); ++i) {
-      tasks.push_back({image.sources(dtype, counts[i], i % 3 + 1, i % 4 == 0), counts[i], out + i});
+      tasks.push_back({image.array(dtype, counts[i], i % 4 == 0), counts[i], out + i});
     }
     return [=](Device& device) { device.sum_squares(dtype, tasks); };
   };
@@ -202,9 +208,8 @@ void check_inf(Bench& bench) {
             for (int i = 0; i < 4; ++i) {
               std::vector<float> values(bench.counts.back(), 3e38f);
               values[i % 2 ? values.size() - 1 : 5] = specials[i];
-              tasks.push_back({{reinterpret_cast<char*>(image.values(values)), 0, 1},
-                               bench.counts.back(),
-                               out + i});
+              tasks.push_back(
+                  {reinterpret_cast<char*>(image.values(values)), bench.counts.back(), out + i});
             }
             return [=](Device& device) { device.sum_squares(DType::kFloat32, tasks); };
           })
@@ -250,6 +255,9 @@ void check_copies(Bench& bench) {
         std::string host(bytes, '\0');
         for (int64_t i = 0; i < bytes; ++i) host[i] = static_cast<char>(i % 251);
         device.copy(data + skew, data + 4096, bytes);
+        device.copy({{data + 3000, data + 7008, 17},
+                     {nullptr, data + 7100, 0},
+                     {data + 3008, data + 7200, 600}});
         device.zero(data + 8192 + skew, bytes);
         device.upload(data + 12288 + skew, host.data(), bytes);
       };
@@ -263,17 +271,27 @@ void check_compare() {
   std::vector<uint64_t> words(3 * 700, 5);
   words[700 + 600] = words[700 + 699] = 6;
   words[1400 + 301] = 7;
+  words[3] = words[700 + 4] = words[301] = 0;  // abstentions
   const Buffer board = gpu->allocate(words.size() * 8), weight = gpu->allocate(4);
   gpu->upload(board.at(0), words.data(), board.bytes);
   const auto explain = std::make_shared<Explain::element_type>([](const Difference& d) {
-    return text(d.word, " ", d.rank, " ", d.first_value, " ", d.value);
+    return text(d.word, " ", d.first_rank, " ", d.rank, " ", d.first_value, " ", d.value);
   });
   gpu->compare({board.as<uint64_t>(), 3, 700}, 301, explain);
+  const Buffer memory = gpu->allocate_mapped(sizeof(Finding));
+  Finding* const finding = memory.as<Finding>();
+  gpu->find_difference({board.as<uint64_t>(), 3, 700}, 301, finding);
   gpu->finish();
+  CHECK(!finding->found, "an abstention counted as a difference");
+  gpu->find_difference({board.as<uint64_t>(), 2, 700}, 700, finding);
+  gpu->find_difference({board.as<uint64_t>(), 3, 700}, 700, finding);
+  gpu->finish();
+  CHECK(finding->found && (*explain)(finding->difference) == "600 0 1 5 6",
+        "the first was not kept");
   gpu->compare({board.as<uint64_t>(), 3, 700}, 700, explain);
-  UpdateTask task{{board.at(0), 0, 1}, weight.at(0), nullptr, {}, 1, Hyper{}.scalars(1), 0};
+  UpdateTask task{board.at(0), weight.at(0), nullptr, {}, 1, Hyper{}.scalars(1)};
   task.scalars.rate = 1e30f;
-  gpu->update({rules::FormulaId::kSgd, DType::kFloat32, false, false, {task}});
+  gpu->update({rules::FormulaId::kSgd, DType::kFloat32, false, {task}});
   const CallerStream caller(gpu_of(0), true);
   gpu->lead(caller.handle());
   CHECK(caller.read(weight) == std::string(4, '\0'), "an update ran after a disagreement");
@@ -283,7 +301,7 @@ void check_compare() {
   } catch (const TrainingError& error) {
     message = error.what();
   }
-  CHECK(message == "301 2 5 7", message);
+  CHECK(message == "301 1 2 5 7", message);
 }
 
 void check_past_two_billion(Bench& bench) {
@@ -293,11 +311,10 @@ void check_past_two_billion(Bench& bench) {
   bench.gpu->upload(gradient.at(2 * count - 32), ones.data(), 32);
   Hyper hyper;
   hyper.lr = -1;
-  const UpdateTask task{
-      {gradient.at(0), 0, 1}, weight.at(0), nullptr, {}, count, hyper.scalars(1), 0};
-  bench.gpu->update({hyper.formula(), DType::kBFloat16, false, false, {task}});
+  const UpdateTask task{gradient.at(0), weight.at(0), nullptr, {}, count, hyper.scalars(1)};
+  bench.gpu->update({hyper.formula(), DType::kBFloat16, false, {task}});
   const Buffer out = bench.gpu->allocate(8);
-  bench.gpu->sum_squares(DType::kBFloat16, {{{weight.at(0), 0, 1}, count, out.as<double>()}});
+  bench.gpu->sum_squares(DType::kBFloat16, {{weight.at(0), count, out.as<double>()}});
   std::vector<uint16_t> got(16);
   double sum;
   bench.gpu->download(got.data(), weight.at(2 * count - 32), 32);

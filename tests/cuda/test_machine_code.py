@@ -13,7 +13,7 @@ from tests.cuda.toolkit import needs_cuda_build, program
 
 pytestmark = [needs_cuda_build, pytest.mark.skipif(SIMULATED, reason="needs the build for a GPU")]
 
-FORMULAS, PRECISIONS = 8, 5
+FORMULAS, PRECISIONS = 7, 5
 
 
 def dump(option):
@@ -49,17 +49,15 @@ def test_every_rule_is_built_for_every_architecture(kernels):
 
 
 def test_the_update_moves_128_bits_at_a_time(kernels):
-    for opcodes in kernels("update", "(?!.*Assign)"):
-        stores = count(opcodes, r"STG\.E\.128")
-        assert stores >= 2  # our weight and a replica's
-        # Each array is loaded and stored. Besides, four sources are loaded, and a replica stored.
-        assert count(opcodes, r"LDG\.E\.128") == stores + 3
-    for opcodes in kernels("update", ".*Assign"):  # which reads nothing but its sources
-        assert count(opcodes, r"LDG\.E\.128") == 4 and count(opcodes, r"STG\.E\.128") >= 2
-
-
-def test_the_update_issues_four_loads_with_no_addition_between(kernels):
     for opcodes in kernels("update"):
+        stores = count(opcodes, r"STG\.E\.128")
+        assert stores >= 2  # the weight and its copy
+        # Each array is loaded and stored. Besides, the gradient is loaded, and the copy stored.
+        assert count(opcodes, r"LDG\.E\.128") == stores
+
+
+def test_the_sum_issues_four_loads_with_no_addition_between(kernels):
+    for opcodes in kernels("sum"):
         steps = "".join(o[0] for o in opcodes if re.match(r"LDG\.E\.128|FADD", o))
         assert "LLLL" in steps
 
@@ -72,11 +70,10 @@ def test_the_other_kernels_do_too(kernels, name):
 
 
 def test_counters_are_released_and_acquired_at_system_scope(kernels):
-    for opcodes in kernels("update") + kernels("signal") + kernels("barrier"):
+    for opcodes in kernels("barrier"):
         assert count(opcodes, r"STG?\.E\.64\.STRONG\.SYS")
         assert count(opcodes, r"MEMBAR\.\w+\.SYS")
         assert not count(opcodes, r"STG?\.E\.64\.STRONG\.GPU|MEMBAR\.\w+\.GPU")
-    for opcodes in kernels("update") + kernels("await") + kernels("barrier"):
         assert count(opcodes, r"LDG?\.E\.64\.STRONG\.SYS")
         assert count(opcodes, r"CCTL\.IVALL")  # an acquire drops what the cache holds
         assert not count(opcodes, r"LDG?\.E\.64\.STRONG\.GPU")

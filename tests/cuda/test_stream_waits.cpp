@@ -41,6 +41,9 @@ class DelayedRank {
 
     check("step", trainee_.weights[1], 0x3c, [&] { engine.step(trainee_.adam(), stream); });
     check_deferred_gather();
+    check_local_update();
+    check_room();
+    check_release();
 
     // After a barrier the host, or another rank, may read what the caller's stream has written.
     const auto barrier = [&] { engine.barrier(Operation::kSaveState, stream); };
@@ -52,23 +55,41 @@ class DelayedRank {
   }
 
   // For a plan in which each rank owns one whole parameter.
-  void check_hand_over() {
+  void check_own_step() {
+    Engine& engine = trainee_.engine;
     const Stream stream = caller_.handle();
-    const Buffer whole = device_->allocate(trainee_.gradients[0].bytes);
-    float count = 0;
-    Step step{0, {{Rule::kOwnStep}}, {}};
-    for (int index = 0; index < plan_->size(); ++index) {
-      write(trainee_.gradients[index], 0x3c);
-      step.updates.push_back({index, 0, nullptr, &count, {}, {whole.at(0), whole.at(0)}});
+    Step step = trainee_.adam();
+    const int ours = plan_->placements[0].owner == group_.rank ? 0 : 1;
+    const Buffer &own = trainee_.weights[ours], &other = trainee_.weights[1 - ours];
+    engine.bind_weights({nullptr, nullptr});
+    // The owner's stream writes its weight, and the other rank's reads it.
+    int fill = 0;
+    for (const bool leaves_gathering : {false, true}) {
+      step.leaves_gathering = leaves_gathering;
+      for (const Late late : {Late::kCaller, Late::kEngine}) {
+        make_steady([&] {
+          engine.open_step(step, stream);
+          engine.gather_weights(step, stream);
+          engine.wait_for_weights(1, stream);
+        });
+        engine.open_step(step, stream);
+        hold_up(late);
+        write(own, ++fill);
+        engine.gather_weights(step, stream);
+        engine.wait_for_weights(1, stream);
+        CHECK(caller_.read(other) == std::string(other.bytes, fill), "gather_weights lacks a wait");
+      }
     }
-    trainee_.backward(stream);
-    const auto stage = [&](Stage which) {
-      step.stage = which;
-      trainee_.engine.step(step, stream);
-    };
-    check(
-        "the hand-over to owners", whole, 0x55, [&] { stage(Stage::kGradientsToOwners); },
-        [&] { stage(Stage::kWeightsToReplicas); });
+    // The comparison must be over before the owner changes its weight, or it would find a
+    // difference.
+    engine.bind_weights({trainee_.weights[0].at(0), trainee_.weights[1].at(0)});
+    step.compares_all_weights = true;
+    hold_up(Late::kEngine);
+    engine.open_step(step, stream);
+    write(own, ++fill);
+    engine.gather_weights(step, stream);
+    device_->finish();
+    meet(group_);
   }
 
  private:
@@ -82,9 +103,50 @@ class DelayedRank {
     const auto wait = [&] { trainee_.engine.wait_for_weights(plan_->buckets.size(), stream); };
     check("the replicated part of a step", trainee_.weights[1], 0x3c, start, wait);
     check("wait_for_weights", trainee_.weights[0], 0x3c, [&] { start(), wait(); });
-    // The caller may free a whole gradient at once, so the update that reads it must be over.
-    step.updates[0].gradient = trainee_.gradients[0].at(0);
-    check("a step that reads a whole gradient", trainee_.weights[0], 0x3c, start, wait);
+    check("the state of a step that leaves gathering", trainee_.state(0), 0x3c, start, wait);
+  }
+
+  void check_local_update() {
+    Step step = trainee_.adam();
+    check("update_locally", trainee_.weights[1], 0x3c,
+          [&] { update_locally(*device_, step.groups, {step.updates[1]}, caller_.handle()); });
+  }
+
+  // An allocator gives out memory that earlier work of its stream is still to write.
+  void check_room() {
+    Engine& engine = trainee_.engine;
+    const Buffer& room = trainee_.gradients[1];
+    write(room, 0x44);
+    engine.set_room([&](int) {
+      hold_up(Late::kCaller);
+      write(room, 0x55);
+      return room.at(0);
+    });
+    engine.begin_backward(Overlap::kReduce, {}, {});
+    if (group_.rank == 0) engine.mark_ready(1, Gradient::kDense, room.at(0), caller_.handle());
+    engine.finish_backward(caller_.handle());
+    // In fp16, 0x4444 is twice 0x4044.
+    CHECK(caller_.read(room).substr(0, 2) == "\x44\x40", "the mean did not wait for its room");
+    meet(group_);
+  }
+
+  void check_release() {
+    Engine& engine = trainee_.engine;
+    make_steady([&] { trainee_.backward(caller_.handle()); });
+    const int first = engine.bucket_at(0).parameters[0];
+    const Buffer& gradient = trainee_.gradients[first];
+    write(gradient, 0x3c);
+    hold_up(Late::kEngine);
+    engine.begin_backward(Overlap::kReduce, {}, {});
+    for (int index = plan_->size() - 1; engine.reduction()->released == 0; --index) {
+      engine.mark_ready(index, Gradient::kDense, trainee_.gradients[index].at(0), caller_.handle());
+    }
+    caller_.poison(gradient);
+    engine.finish_backward(caller_.handle());
+    const Buffer mean = engine.gradient_piece(first).memory;
+    CHECK(mean.bytes > 0 && caller_.read(mean) == std::string(mean.bytes, 0x3c),
+          "a gradient was released before it had been packed");
+    meet(group_);
   }
 
   // The first calls of a kind make the host wait, which would hide a wait that a stream lacks.
@@ -145,9 +207,9 @@ void test_stream_waits() {
   run_ranks(2, Seconds{60},
             [](const Group& group) { DelayedRank(group, trainee_plan(group.size)).check_all(); });
   run_ranks(2, Seconds{60}, [](const Group& group) {
-    const ParameterSpec owned{"owned", 300, DType::kFloat32, Role::kSharded, 0, true, 0, 1};
+    const ParameterSpec owned{"owned", 300, DType::kFloat32, Role::kSharded, true, 0, 1};
     const std::vector<ParameterSpec> specs(group.size, owned);
-    DelayedRank(group, std::make_shared<Plan>(specs, group.size, 512, true)).check_hand_over();
+    DelayedRank(group, std::make_shared<Plan>(specs, group.size, 1 << 20)).check_own_step();
   });
 }
 

@@ -47,16 +47,17 @@ std::vector<std::string> weights_on_cpu(int ranks) {
       const std::string mean = gradient(cpu.plan->parameters[index], step, 0, ranks);
       mean.copy(cpu.gradients[index].at(0), mean.size());
     }
-    cpu.engine.step(cpu.adam(), 0);
+    cpu.step(0);
   }
   return history;
 }
 
 // The host queues each steady step without waiting. Meanwhile its streams write each gradient at
 // the last moment, overwrite it as soon as they may, and read the weights before and after updates.
-void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<std::string>& want) {
+void run_ahead(Way way, Overlap overlap, bool shards, const Group& group,
+               const std::vector<std::string>& want) {
   const int gpu = gpu_of(group.rank);
-  const auto plan = trainee_plan(group.size);
+  const auto plan = trainee_plan(group.size, shards);
   const std::shared_ptr<Device> device = cuda::make_device(gpu, group);
   Trainee trainee(plan, device, group.size > 1 ? connect(way, device, *plan, group) : nullptr,
                   group.rank);
@@ -64,7 +65,7 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
   // read again by step(), and torch would first join the two streams.
   const CallerStream main(gpu, kSimulated), branch(gpu, false);
   const auto stream_of = [&](int index) -> const CallerStream& {
-    return index == 0 && group.size > 1 ? branch : main;
+    return index == 0 && plan->has_shards() ? branch : main;
   };
   const int count = plan->size();
   std::vector<Buffer> inputs, before, after;
@@ -94,12 +95,18 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
       const Buffer& lent = trainee.gradients[index];
       stream_of(index).copy(lent.at(0), inputs[step * count + index].at(0), lent.bytes);
       trainee.engine.mark_ready(index, Gradient::kDense, lent.at(0), stream_of(index).handle());
+      for (int position = 0; position < trainee.engine.reduction()->released; ++position) {
+        const Bucket& bucket = trainee.engine.bucket_at(position);
+        for (const int freed : bucket.parameters) {
+          if (bucket.sharded) stream_of(freed).poison(trainee.gradients[freed]);
+        }
+      }
     }
     trainee.engine.finish_backward(main.handle());
     if (&stream_of(0) == &branch) branch.poison(trainee.gradients[0]);
     if (!early) {
       record(before, step);
-      trainee.engine.step(trainee.adam(), main.handle());
+      trainee.step(main.handle());
     }
     for (int index = 1; index < count; ++index) main.poison(trainee.gradients[index]);
     record(after, step);
@@ -119,60 +126,64 @@ void run_ahead(Way way, Overlap overlap, const Group& group, const std::vector<s
           i % count, " is wrong in step ", i / count);
   }
   trainee.engine.check();
+  const std::string drift = trainee.engine.take_drift();
+  CHECK(drift.empty(), drift);
   meet(group);
 }
 
-// The update is a launch that waits for the ranks, and one that does the work and waits again. With
-// more pieces than a launch can take, only the last waits. The engine's own exchanges would hide a
-// missing first wait.
-void check_launches(const Group& group, int parameters, [[maybe_unused]] int expected) {
-  const std::vector<ParameterSpec> specs(parameters, {"p", 1, DType::kFloat32, Role::kSharded, 0});
-  const Plan plan(specs, group.size, 1 << 30, true);
+// The host is told of drift some time later, and the ranks go on averaging meanwhile.
+void check_drift(Way way, const Group& group) {
+  const auto plan = trainee_plan(group.size, false);
   const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
-  const std::shared_ptr<Transport> transport = connect(Way::kPeer, device, plan, group);
-  const Buffer one = device->allocate(parameters * sizeof(float));
-  const std::vector<float> ones(parameters, 1);
-  device->upload(one.at(0), ones.data(), one.bytes);
-  const Buffer before = device->allocate(plan.weight_bytes);
-  const Work work{plan, transport.get(), group.rank, one.as<float>()};
-  std::vector<SumTask> packs;
-  std::vector<UpdateBatch> batches;
-  float step = 1;
-  for (int index = 0; index < parameters; ++index) {
-    work.pack(index, one.at(0), false, packs);
-    char* weight = transport->weights().at(plan.placements[index].offset * sizeof(float));
-    work.update({index, 0, nullptr, &step, nullptr, {}}, {Rule::kSgd, 2}, weight, batches);
-  }
+  Trainee trainee(plan, device, connect(way, device, *plan, group), group.rank);
   meet(group);
-  device->sum(DType::kFloat32, packs);
-  transport->scatter(plan.buckets[0]);
-  transport->complete(plan.buckets[0]);
-  device->copy(before.at(0), transport->weights().at(0), before.bytes);
-#ifdef FASTDP_SIMULATED
-  simulation::launches = 0;
-#endif
-  transport->update(batches, {&plan.buckets[0]});
-#ifdef FASTDP_SIMULATED
-  CHECK(simulation::launches == expected, "the update took ", simulation::launches, " launches");
-#endif
-  std::vector<float> weights(plan.weight_bytes / sizeof(float));
-  device->download(weights.data(), transport->weights().at(0), plan.weight_bytes);
-  for (const Placement& placement : plan.placements) {
-    CHECK(weights[placement.offset] == -2, "a weight is ", weights[placement.offset]);
+  for (int step = 0; step < 3; ++step) {
+    const float ours = 2 * group.rank;
+    device->upload(trainee.gradients[0].at(0), &ours, sizeof ours);
+    trainee.backward(0);
+    trainee.step(0, step == 0 ? 1 + group.rank : 1);
   }
-  device->download(weights.data(), before.at(0), before.bytes);
-  CHECK(weights == std::vector<float>(weights.size()), "a replica was written before it opened");
+  float mean = 0;
+  device->download(&mean, trainee.gradients[0].at(0), sizeof mean);
+  const std::string drift = trainee.engine.take_drift();
+  CHECK(drift.find("lr differs between rank 0 and rank 1") == 0 && mean == 1, drift, mean);
+  CHECK(trainee.engine.take_drift().empty(), "drift was reported twice");
   meet(group);
 }
+
+#ifdef FASTDP_SIMULATED
+// As under DDP: one for each bucket, and none for the step.
+void check_nccl_launches(int64_t bucket_cap_bytes) {
+  const std::vector<ParameterSpec> specs(3, {"p", 300, DType::kFloat32, Role::kReplicated});
+  const auto plan = std::make_shared<Plan>(specs, 2, bucket_cap_bytes);
+  run_ranks(2, kTimeout, [&](const Group& group) {
+    const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
+    Trainee trainee(plan, device, connect(Way::kNccl, device, *plan, group), group.rank);
+    int before = 0;
+    for (int step = 0; step < kSteps; ++step) {
+      meet(group);
+      before = simulation::totals.nccl_launches;
+      meet(group);
+      trainee.backward(0);
+      trainee.step(0);
+    }
+    meet(group);
+    const size_t launches = simulation::totals.nccl_launches - before;
+    CHECK(launches == 2 * plan->buckets.size(), launches, " launches on two ranks");
+    device->finish();
+  });
+}
+#endif
 
 }  // namespace
 
 void test_training() {
   for (const Way way : ways()) {
-    for (const int ranks : {2, 3}) {
-      for (const Overlap overlap : kOverlaps) {
-        run_ranks(ranks, kTimeout, [&](const Group& group) {
-          const auto plan = scenario_plan(ranks);
+    for (const Overlap overlap : kOverlaps) {
+      for (const auto& plan :
+           {scenario_plan(3), scenario_plan(2, Sharding::kAll, Compression::kBFloat16),
+            scenario_plan(2, Sharding::kNone, Compression::kFloat16)}) {
+        run_ranks(plan->ranks, kTimeout, [&](const Group& group) {
           const std::shared_ptr<Device> device = cuda::make_device(gpu_of(group.rank), group);
           Scenario scenario(plan, device, connect(way, device, *plan, group), group.rank);
           meet(group);
@@ -181,9 +192,11 @@ void test_training() {
         });
       }
     }
+    run_ranks(2, kTimeout, [&](const Group& group) { check_drift(way, group); });
   }
-  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 400, 2); });
-  run_ranks(2, kTimeout, [](const Group& group) { check_launches(group, 1200, 4); });
+#ifdef FASTDP_SIMULATED
+  for (const int64_t bucket_cap_bytes : {1, 1 << 20}) check_nccl_launches(bucket_cap_bytes);
+#endif
 }
 
 void test_stream_order() {
@@ -191,7 +204,10 @@ void test_stream_order() {
     const std::vector<std::string> want = weights_on_cpu(ranks);
     for (const Way way : ranks > 1 ? ways() : std::vector{Way::kNccl}) {
       for (const Overlap overlap : kOverlaps) {
-        run_ranks(ranks, kTimeout, [&](const Group& g) { run_ahead(way, overlap, g, want); });
+        for (const bool shards : ranks == 2 ? std::vector{true, false} : std::vector{true}) {
+          run_ranks(ranks, kTimeout,
+                    [&](const Group& g) { run_ahead(way, overlap, shards, g, want); });
+        }
       }
     }
   }

@@ -7,8 +7,7 @@ if(NOT FASTDP_HAS_CUDA)
   return()
 endif()
 
-set(cuda_test_sources tests/cuda/main.cpp tests/cuda/test_kernels.cpp tests/cuda/test_training.cpp
-  tests/cuda/time_peer_grid.cpp)
+set(cuda_test_sources tests/cuda/main.cpp tests/cuda/test_kernels.cpp tests/cuda/test_training.cpp)
 set(cuda_test_parts kernels training stream_order)
 
 # Built on request, which benchmarks/gpu_check.sh makes: it is of no use without a GPU.

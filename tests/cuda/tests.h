@@ -6,8 +6,6 @@ namespace fastdp::test {
 void test_kernels();
 void test_training();
 void test_stream_order();
-// Not a test: prints timings as JSON.
-void time_peer_grid();
 // These need the simulation's faults.
 void test_stream_waits();
 void test_failures();

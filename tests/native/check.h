@@ -20,6 +20,20 @@
 
 namespace fastdp::test {
 
+// The message must hold all of `words`.
+template <class Error, class Body>
+void expect_error(const std::vector<std::string>& words, Body body) {
+  std::string message = "no error";
+  try {
+    body();
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  for (const std::string& word : words) {
+    CHECK(message.find(word) != std::string::npos, "expected '", word, "' in: ", message);
+  }
+}
+
 // Calls body(rank) on a thread per rank, so that a sanitizer sees all of them.
 template <class Body>
 void on_each_rank(int ranks, Body body) {

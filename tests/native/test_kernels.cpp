@@ -1,7 +1,10 @@
 // Every instruction set must give the same bits, and stay inside its arrays at any size and
 // alignment. The values themselves are checked against torch in the Python tests.
+#include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <random>
+#include <set>
 
 #include "core/hyper.h"
 #include "cpu/kernels.h"
@@ -25,13 +28,13 @@ Bytes random_array(std::mt19937& random, DType dtype, int64_t count, bool positi
   return bytes;
 }
 
-// Runs all four kernels on the case that `seed` picks, and returns everything that they wrote.
+// Runs all five kernels on the case that `seed` picks, and returns everything that they wrote.
 Bytes run_case(const cpu::Kernels& kernels, unsigned seed) {
   std::mt19937 random(seed);
   const auto dtype = static_cast<DType>(random() % 3);
   const bool master = dtype != DType::kFloat32 && random() % 2;
   const int64_t count = random() % 100, bytes = count * size_of(dtype);
-  const int sources = 1 + random() % 4, replicas = random() % 3;
+  const int sources = 1 + random() % 4;
   Hyper hyper{
       static_cast<Rule>(random() % 8), 0.01, 0.1, random() % 4 ? 0.9 : 0.0, 0.99, 0.1, 1e-3};
   for (bool* flag :
@@ -46,38 +49,34 @@ Bytes run_case(const cpu::Kernels& kernels, unsigned seed) {
   const Compression read = any_compression(), written = any_compression();
   Bytes gradients = random_array(random, stored_as(dtype, read), sources * count);
   const int64_t stride = count * size_of(stored_as(dtype, read));
-  const Sources from{gradients.data(), stride, sources, 1.0f / sources, &pending, read};
+  const Bytes own = random_array(random, stored_as(dtype, read), count);
+  Sources from{gradients.data(), stride, sources, 1.0f / sources, &pending, read};
+  from.own_index = random() % sources;
+  if (random() % 2) from.own = own.data();
   Bytes summed = random_array(random, stored_as(dtype, written), count);
-  kernels.sum(dtype, {from, summed.data(), random() % 2 ? &pending : nullptr, count, written},
-              true);
-  const double squares = kernels.sum_squares(dtype, {from, count, nullptr});
+  kernels.sum(dtype,
+              {from, summed.data(), random() % 2 ? &pending : nullptr, count, written, true});
+  const Bytes gradient = random_array(random, dtype, count);
+  const double squares = kernels.sum_squares(dtype, {gradient.data(), count, nullptr});
   const uint64_t checksum =
       kernels.checksum({summed.data(), static_cast<int64_t>(summed.size()), nullptr}, 5);
 
   Bytes weights = random_array(random, dtype, count), masters(count * 4), states[kMaxStates];
-  std::vector<int64_t> offsets;
-  const Bytes replica = weights;
-  for (int r = 1; r <= replicas; ++r) {
-    weights.insert(weights.end(), replica.begin(), replica.end());
-    offsets.push_back(r * bytes);
-  }
-  weights.shrink_to_fit();
-  UpdateTask task{from, weights.data(), reinterpret_cast<float*>(masters.data()), {}, count, {}, 0};
+  Bytes copy(bytes);
+  UpdateTask task{
+      gradient.data(), weights.data(), reinterpret_cast<float*>(masters.data()), {}, count, {},
+      &pending};
+  if (random() % 2) task.copy = copy.data();
   for (int k = 0; k < kMaxStates; ++k) {
     states[k] = random_array(random, master ? DType::kFloat32 : dtype, count, true);
     task.state[k] = states[k].data();
   }
   for (int step = 1; step <= 3; ++step) {
-    const bool edit = step == 3 && replicas > 0 && count > 0;
-    if (edit) weights.back() ^= 0x40;  // the top bit of the exponent
     task.scalars = hyper.scalars(step);
-    const int unlike =
-        kernels.update(hyper.formula(), dtype, master, task, {offsets.data(), replicas});
-    CHECK(unlike == (edit ? replicas - 1 : -1), kernels.name, " blames ", unlike, ", seed ", seed);
+    kernels.update(hyper.formula(), dtype, master, task);
   }
-  for (const int64_t offset : offsets) {
-    CHECK(std::equal(weights.begin(), weights.begin() + bytes, weights.begin() + offset), seed);
-  }
+  if (!task.copy && count > 0) kernels.copy({weights.data(), copy.data(), bytes, true});
+  CHECK(copy == weights, kernels.name, " made a wrong copy with seed ", seed);
 
   Bytes result(16);
   std::memcpy(&result[0], &squares, 8);
@@ -94,12 +93,43 @@ std::vector<uint16_t> scaled_halves(const cpu::Kernels& kernels) {
   for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bits;
   for (const float factor : {1.0f, 0.5f, 1.5f, 1.0005f, 0.3f, 0.001f, 1000.0f}) {
     const Sources from{reinterpret_cast<char*>(all.data()), 0, 1, factor};
-    kernels.sum(DType::kFloat16, {from, reinterpret_cast<char*>(scaled.data()), nullptr, 1 << 16},
-                false);
+    kernels.sum(DType::kFloat16, {from, reinterpret_cast<char*>(scaled.data()), nullptr, 1 << 16});
     // A NaN's payload may differ.
     for (const uint16_t bits : scaled) result.push_back((bits & 0x7fff) > 0x7c00 ? 0x7e00 : bits);
   }
   return result;
+}
+
+// Arrangements that any linear checksum confuses, and every change of one bit.
+void check_checksums_differ(const cpu::Kernels& kernels) {
+  constexpr int kSide = 6;
+  std::set<uint64_t> sums;
+  size_t arrays = 0;
+  const auto add = [&](const auto& array) {
+    const int64_t bytes = array.size() * sizeof array[0];
+    sums.insert(kernels.checksum({reinterpret_cast<const char*>(array.data()), bytes, nullptr}, 0));
+    ++arrays;
+  };
+  std::vector<int> columns(kSide);
+  std::iota(columns.begin(), columns.end(), 0);
+  do {  // all permutation matrices, among them the identity and its mirror image
+    std::vector<float> matrix(kSide * kSide);
+    for (int row = 0; row < kSide; ++row) matrix[row * kSide + columns[row]] = 1;
+    add(matrix);
+  } while (std::next_permutation(columns.begin(), columns.end()));
+  for (int bit = 0; bit < 8 * 203; ++bit) {
+    Bytes bytes(203);
+    bytes[bit / 8] = 1 << bit % 8;
+    add(bytes);
+  }
+  for (int first = 0; first < 40; ++first) {
+    for (int second = 0; second < first; ++second) {
+      std::vector<float> values(40, 1);
+      values[first] = values[second] = -1;
+      add(values);
+    }
+  }
+  CHECK(sums.size() == arrays, kernels.name, ": ", arrays - sums.size(), " checksums collide");
 }
 
 }  // namespace
@@ -113,6 +143,7 @@ int main() {
             " differs from portable with seed ", seed);
     }
     CHECK(test::scaled_halves(*kernels) == test::scaled_halves(cpu::kPortable), kernels->name);
+    test::check_checksums_differ(*kernels);
     std::printf("%s: ok\n", kernels->name);
   }
 }

@@ -1,5 +1,5 @@
 // The peer protocol under ThreadSanitizer, with each rank delayed at each edge in turn.
-// With the argument `begin` or `done`, that wait is left out, and the run must fail.
+// Given a counter's number, its wait is left out, and the run must fail.
 #include <optional>
 #include <string>
 
@@ -40,7 +40,7 @@ class FaultyTransport final : public cpu::SharedMemoryTransport {
 
   void delay(Counter counter, Edge edge) const {
     if (rank_ == fault_.slow_rank && counter == fault_.counter && edge == fault_.edge) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
     }
   }
 
@@ -57,9 +57,8 @@ void train(int ranks, Overlap overlap, Fault fault) {
     const auto transport = std::make_shared<FaultyTransport>(device, *plan, rank, memory, fault);
     try {
       Scenario(plan, device, transport, rank).run(overlap);
-    } catch (const TrainingError&) {
-      // Without a wait, a rank may trip over a report that is not there yet. The others go on.
-      if (!fault.ignored) throw;
+    } catch (const TrainingError& error) {
+      CHECK(false, error.what());  // without a wait, a rank may read a report that is not there yet
     }
   });
 }
@@ -71,9 +70,9 @@ int main(int argc, char** argv) {
   using namespace fastdp;
   using test::Edge;
   std::optional<Counter> ignored;
-  if (argc > 1) ignored = std::string(argv[1]) == "begin" ? Counter::kBegin : Counter::kDone;
+  if (argc > 1) ignored = static_cast<Counter>(std::stoi(argv[1]));
   constexpr int kRanks = 3;
-  for (const Overlap overlap : {Overlap::kReduce, Overlap::kNone, Overlap::kUpdate}) {
+  for (const Overlap overlap : {Overlap::kReduce, Overlap::kUpdate}) {
     for (int slow = 0; slow < kRanks; ++slow) {
       for (int counter = 0; counter < kCounters; ++counter) {
         for (const Edge edge : {Edge::kBeforeSignal, Edge::kAfterSignal, Edge::kAfterAwait}) {
@@ -81,6 +80,5 @@ int main(int argc, char** argv) {
         }
       }
     }
-    for (const int ranks : {2, 8}) test::train(ranks, overlap, {-1, {}, {}, ignored});
   }
 }

@@ -18,13 +18,20 @@ endfunction()
 
 fastdp_add_native_test(test_cpu_only_build fastdp_engine)
 target_sources(test_cpu_only_build PRIVATE csrc/cuda/absent.cpp)
+fastdp_add_native_test(test_agreement fastdp_engine_address)
 fastdp_add_native_test(test_kernels fastdp_engine_address)
 fastdp_add_native_test(test_large_offsets fastdp_engine)
 fastdp_add_native_test(test_peer_protocol fastdp_engine_thread)
+fastdp_add_native_test(test_processes fastdp_engine)
+fastdp_add_native_test(test_scenarios fastdp_engine_thread)
+fastdp_add_native_test(test_transports fastdp_engine_address)
+fastdp_add_native_test(test_update fastdp_engine)
 
 # The protocol test must be able to fail: without one of the waits, it sees a race or a wrong value.
-foreach(counter begin done)
-  add_test(NAME test_peer_protocol_without_${counter} COMMAND test_peer_protocol ${counter})
+set(counters reported staged published)
+foreach(counter IN LISTS counters)
+  list(FIND counters ${counter} number)
+  add_test(NAME test_peer_protocol_without_${counter} COMMAND test_peer_protocol ${number})
   set_tests_properties(test_peer_protocol_without_${counter} PROPERTIES TIMEOUT 300
     ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 PASS_REGULAR_EXPRESSION "data race|failed: ")
 endforeach()
