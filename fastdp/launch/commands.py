@@ -41,9 +41,10 @@ def run_ranks(command: Sequence[str], size: int) -> int:
         for rank in range(size):
             variables = shared | rank_variables(rank, size)
             # In a session of its own, a rank gets the terminal's Ctrl-C only once: from us.
-            supervisor.ranks.append(
-                subprocess.Popen(command, env=variables, start_new_session=True, preexec_fn=prepare)
+            process = subprocess.Popen(
+                command, env=variables, start_new_session=True, preexec_fn=prepare
             )
+            supervisor.add(process.pid, process.poll)
         supervisor.forward(_FORWARDED)
         store = dist.TCPStore(
             _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

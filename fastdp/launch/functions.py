@@ -6,6 +6,7 @@ that rank's loader workers live, and it leaves tracebacks behind in temporary fi
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,6 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -81,32 +81,23 @@ def _run_rank(
         dist.destroy_process_group()
 
 
-class _Rank:
-    """A process as the supervisor expects it, and the pipe on which it reports a failure."""
+def _first_failure(supervisor: Supervisor, pipes: Sequence[Connection]) -> str | None:
+    """Waits until all have succeeded or one has failed. Later failures only follow from it."""
+    reports: dict[int, tuple[float, str]] = {}
 
-    def __init__(self, process: BaseProcess, reports: Connection) -> None:
-        assert process.pid is not None
-        self.pid = process.pid
-        self.report: tuple[float, str] | None = None  # when it failed, and how
-        self._process, self._reports = process, reports
+    def read_reports() -> bool:
+        for rank, pipe in enumerate(pipes):
+            with contextlib.suppress(EOFError):
+                if pipe.poll():
+                    reports[rank] = pipe.recv()
+        return bool(reports)
 
-    def poll(self) -> int | None:
-        code = self._process.exitcode  # first, since a rank reports before it exits
-        with contextlib.suppress(EOFError):
-            if self.report is None and self._reports.poll():
-                self.report = self._reports.recv()
-        return code
-
-
-def _first_failure(ranks: Sequence[_Rank], codes: Sequence[int | None]) -> str | None:
-    """Later failures only follow from it. One with no report came first: it had no time for one."""
-    for number, (rank, code) in enumerate(zip(ranks, codes, strict=True)):
-        if code and not rank.report:
+    for rank, code in enumerate(supervisor.wait(read_reports)):
+        if code and rank not in reports:  # a rank that fails because of another has time to report
             if code < 0:
-                return f"rank {number} was killed by {signal.Signals(-code).name}"
-            return f"rank {number} exited with code {code}"
-    reports = [rank.report for rank in ranks if rank.report]
-    return min(reports)[1] if reports else None
+                return f"rank {rank} was killed by {signal.Signals(-code).name}"
+            return f"rank {rank} exited with code {code}"
+    return min(reports.values())[1] if reports else None
 
 
 def spawn(
@@ -129,7 +120,7 @@ def spawn(
     """
     chosen = choose_devices(world_size, devices)
     context = torch.multiprocessing.get_context("spawn")
-    ranks: list[_Rank] = []
+    pipes = []
     with contextlib.closing(AnonymousFile()) as file, Supervisor() as supervisor:
         for rank in range(len(chosen)):
             reports, theirs = context.Pipe(duplex=False)
@@ -138,9 +129,9 @@ def spawn(
             )
             process.start()
             theirs.close()
-            ranks.append(_Rank(process, reports))
-            supervisor.ranks.append(ranks[-1])
-        supervisor.wait(lambda: any(rank.report for rank in ranks))
-        failure = _first_failure(ranks, [rank.poll() for rank in ranks])
+            assert process.pid is not None
+            supervisor.add(process.pid, functools.partial(getattr, process, "exitcode"))
+            pipes.append(reports)
+        failure = _first_failure(supervisor, pipes)
     if failure:
         raise TrainingError(failure)

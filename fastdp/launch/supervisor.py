@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 2
@@ -16,19 +16,11 @@ _GRACE_AFTER_SIGNAL_SECONDS = 30
 _FOR_CHILDREN_TOO = (signal.SIGINT, signal.SIGQUIT, signal.SIGSTOP, signal.SIGCONT)
 
 
-class Process(Protocol):
-    """What the supervisor needs of `subprocess.Popen`."""
-
-    pid: int
-
-    def poll(self) -> int | None: ...
-
-
 class Supervisor:
-    """Add each process to `ranks` inside a `with` block. None of them outlives the block."""
+    """`add` each rank inside a `with` block. None of them outlives the block."""
 
     def __init__(self) -> None:
-        self.ranks: list[Process] = []
+        self._polls: dict[int, Callable[[], int | None]] = {}
         self._grace = _GRACE_SECONDS
         self._previous_handlers: dict[int, Any] = {}
 
@@ -46,6 +38,10 @@ class Supervisor:
             for taken, handler in self._previous_handlers.items():
                 signal.signal(taken, handler)
 
+    def add(self, pid: int, poll: Callable[[], int | None]) -> None:
+        """`poll` gives its exit code, or None while it runs. Signal handlers call it too."""
+        self._polls[pid] = poll
+
     def forward(self, numbers: Sequence[int]) -> None:
         """From now on these signals go to the ranks instead of this process."""
         for number in numbers:
@@ -57,8 +53,9 @@ class Supervisor:
         if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
             self._handle(signal.SIGTSTP, self._suspend)
         while True:
-            # Polled, because a killed rank's loader workers keep its pipes open.
-            codes = [rank.poll() for rank in self.ranks]
+            # Before the reports, since a rank reports before it exits. They are polled, because
+            # a killed rank's loader workers keep its pipes open.
+            codes = [poll() for poll in self._polls.values()]
             if has_reported_failure() or any(codes) or None not in codes:
                 return codes
             time.sleep(_POLL_SECONDS)
@@ -80,7 +77,7 @@ class Supervisor:
         self._send(signal.SIGCONT)
 
     def _running(self) -> list[int]:
-        return [rank.pid for rank in self.ranks if rank.poll() is None]
+        return [pid for pid, poll in self._polls.items() if poll() is None]
 
     def _send(self, number: int) -> None:
         for pid in self._running():

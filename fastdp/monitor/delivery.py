@@ -4,18 +4,21 @@ They travel through the process group's store, so the ranks need no shared file 
 wait for each other during training. Each rank posts under a topic of its own, which rank 0 reads.
 """
 
+import collections
+import functools
 import json
 import queue
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch.distributed as dist
 
 from fastdp.messages import warn
 from fastdp.monitor import records
-from fastdp.monitor.channel import Channel
 from fastdp.monitor.records import Record
+from fastdp.parallel.peers.private_group import own_connection
 
 Destination = Callable[[Record], object]
 
@@ -27,11 +30,20 @@ _CLOSED = "closed"
 _MESSAGE_BYTES = 1 << 20
 
 
-class RecordChannel(Channel):
-    """`send` and `close` are for the training thread. `tick` is called a few times a second."""
+class RecordChannel:
+    """`send` and `close` are for the training thread. `tick` is called a few times a second.
+
+    Only `thread` touches the store, because the store's host may be a rank that is frozen. A
+    topic's messages have one writer, and consecutive numbers. A store that has gone raises
+    RuntimeError.
+    """
 
     def __init__(self, store: dist.Store | None, tick: Callable[[], None]) -> None:
-        super().__init__("fastdp-monitor", store, _PERIOD)
+        self.thread = threading.Thread(target=self._run, name="fastdp-monitor", daemon=True)
+        self._shared_store = store
+        self._stopping = threading.Event()
+        # By topic, the number of the next message to read or post.
+        self._next: collections.Counter[str] = collections.Counter()
         self._tick = tick
         self._outbox: queue.SimpleQueue[Record] = queue.SimpleQueue()
         self._deadline = 0.0
@@ -44,17 +56,34 @@ class RecordChannel(Channel):
     def close(self, timeout: float) -> None:
         """`timeout` is how long rank 0 waits for the other ranks' last records."""
         self._deadline = time.monotonic() + timeout
-        self.stop()
+        if self.thread.is_alive():  # in a forked child it is not, and the lock may be stuck
+            self._stopping.set()
         self.thread.join(timeout + 10)
         if self.thread.is_alive():
             warn("The last statistics may be missing: a destination or rank 0 does not answer.")
 
-    def poll(self) -> bool:
-        self._tick()
-        self._transfer()
-        return True
+    @functools.cached_property
+    def _store(self) -> dist.Store:
+        assert self._shared_store is not None
+        return own_connection(self._shared_store)
 
-    def finish(self) -> None:
+    def _post(self, topic: str, text: str) -> None:
+        self._store.set(f"{topic}/{self._next[topic]}", text)
+        self._next[topic] += 1
+
+    def _read(self, topic: str, *, delete: bool = False) -> Iterator[bytes]:
+        while self._store.check([key := f"{topic}/{self._next[topic]}"]):
+            self._next[topic] += 1
+            yield self._store.get(key)
+            if delete:
+                self._store.delete_key(key)
+
+    def _run(self) -> None:
+        while True:
+            self._tick()
+            self._transfer()
+            if self._stopping.wait(_PERIOD):
+                break
         self._transfer()
         self._wait_for_other_ranks()
         for destination in self._destinations:
@@ -111,7 +140,7 @@ class Collector(RecordChannel):
 
     def _collect(self, rank: int) -> None:
         batch: list[Record] = []
-        for message in self.read(str(rank), delete=True):
+        for message in self._read(str(rank), delete=True):
             *lines, self._partial_lines[rank] = (self._partial_lines[rank] + message).split(b"\n")
             self._deliver(batch := [json.loads(line) for line in lines])
         if batch and batch[-1]["kind"] == "end":
@@ -122,7 +151,7 @@ class Collector(RecordChannel):
             time.sleep(_CLOSING_PERIOD)
             self._transfer()
         if self._partial_lines:
-            self._guarded(self._shared_store, self.post, _CLOSED, _CLOSED)
+            self._guarded(self._shared_store, self._post, _CLOSED, _CLOSED)
             time.sleep(_PERIOD)  # for a rank that looked just before
             self._transfer()
 
@@ -149,10 +178,10 @@ class Sender(RecordChannel):
     def _send_to_rank_0(self, own: list[Record]) -> bool:
         text = "".join(f"{records.encode(record)}\n" for record in own)
         try:
-            if any(self.read(_CLOSED)):
+            if any(self._read(_CLOSED)):
                 return False
             for start in range(0, len(text), _MESSAGE_BYTES):
-                self.post(str(self._rank), text[start : start + _MESSAGE_BYTES])
+                self._post(str(self._rank), text[start : start + _MESSAGE_BYTES])
         except RuntimeError:
             return False
         return True

@@ -48,7 +48,8 @@ class Mailbox:
         parts = _frames(json.dumps([self._received, message, forms]).encode())
         if tensors:
             parts += [*(tensor for tensor in tensors if tensor.numel()), *_frames(b"")]
-        self._unconfirmed.append(sends := [])
+        sends: list[Any] = []
+        self._unconfirmed.append(sends)
         try:
             sends.extend(self._gloo.send([part], self._other, _TAG) for part in parts)
         except RuntimeError:

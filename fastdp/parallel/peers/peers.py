@@ -197,16 +197,14 @@ class Peers:
     def communicator(self, native_device: _C.Device) -> _C.Communicator:
         """Collective. Lost ranks are noticed for as long as the caller keeps the result."""
         channel = self._waiter.channel
-        user: object
         if self._device.type == "cuda":
-            user = communicator = _C.nccl_communicator(native_device, self.native())
+            communicator = _C.nccl_communicator(native_device, self.native())
             if channel:
-                channel.watch(native_device)
-        elif self._comm_device.type == "cpu":
-            user = GlooCommunicator(self._private_gloo_group(self.timeout), self._waiter)
-            communicator = _C.Communicator(user)
-        else:
+                channel.watch(communicator, native_device)
+            return communicator
+        if self._comm_device.type != "cpu":
             raise UnavailableError("the process group has no CPU back end; start it with 'gloo'")
+        gloo = GlooCommunicator(self._private_gloo_group(self.timeout), self._waiter)
         if channel:
-            channel.users.add(user)
-        return communicator
+            channel.users.add(gloo)
+        return _C.Communicator(gloo)

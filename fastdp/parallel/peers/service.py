@@ -10,10 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from fastdp.errors import DeadlineError, InputError, TrainingError
-from fastdp.parallel.peers.side_channel import LOG_SECONDS, Provider, SideChannel, log
+from fastdp.parallel.peers.side_channel import LOG_SECONDS, Provider, SideChannel, log, pause_since
 from fastdp.parallel.peers.status import note_waiting
-
-_SLICE_SECONDS = 0.05
 
 
 def listed(ranks: Iterable[int]) -> str:
@@ -57,9 +55,9 @@ class Service:
         results: dict[int, list[Tensor]] = {}
         inquiry, start, logged = channel.ask(dict(pending), self._number), time.monotonic(), False
         while True:
-            is_complete = inquiry.wait(_SLICE_SECONDS)
+            time.sleep(pause_since(start))
             note_waiting()
-            for owner, answer in inquiry.answers.items():
+            for owner, answer in (answers := inquiry.answers).items():
                 if answer.is_gone or answer.error:
                     raise self._failed(owner, answer.error)
                 if answer.tensors is not None:
@@ -76,8 +74,7 @@ class Service:
                 )
             if not logged and (logged := waited >= LOG_SECONDS):
                 log.warning("rank %d has waited %d s for %s", channel.rank, LOG_SECONDS, awaited)
-            if is_complete:  # the rest have said "not yet"
-                time.sleep(min(waited / 16, _SLICE_SECONDS))
+            if pending.keys() <= answers.keys():  # all of them have said "not yet"
                 inquiry = channel.ask(dict(pending), self._number)
 
     def _failed(self, owner: int, error: str) -> TrainingError:

@@ -6,6 +6,7 @@ closed connection proves that a rank has gone, which silence does not. The messa
     ask      A request for a rank's status, or to one of its services.
     answer   The reply, with tensors or the reason why there are none.
     closed   The sender will ask that service nothing more.
+    left     The sender has dropped that NCCL communicator, and its GPU has sent all that it will.
     failed   The sender cannot go on training, with the reason.
 
 Only the thread touches the group. Other threads hand it calls through a SimpleQueue, which takes no
@@ -23,7 +24,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,8 +43,7 @@ Provider = Callable[[Any], Sequence[Tensor] | None]
 LOG_SECONDS = 30
 _THREAD_NAME = "fastdp-peers"
 _STATUS_SECONDS = 0.8  # after which a rank counts as silent
-# The thread pauses for a share of the time since the last message, within these limits.
-_PAUSE_SHARE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 1 / 16, 0.0005, 0.05
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 _PROBE_SECONDS = 0.5
 _EXIT_POLL_SECONDS = 0.25
 # For so long after the end of its script, a rank's GPU may still be working on what is asked for.
@@ -51,6 +51,11 @@ _NOT_YET_AT_EXIT_SECONDS = 10
 
 _running: set["SideChannel"] = set()
 os.register_at_fork(after_in_child=_running.clear)
+
+
+def pause_since(start: float) -> float:
+    """The seconds between two polls. Oversleeping then costs a few percent of the wait."""
+    return min(max((time.monotonic() - start) / 16, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 class Answer(NamedTuple):
@@ -63,23 +68,11 @@ class Answer(NamedTuple):
 
 
 class Inquiry:
-    """Collects the answers to one round of requests, for as long as the caller keeps it."""
+    """The answers to one round of requests. They come in for as long as the caller keeps it."""
 
-    def __init__(self, ranks: Iterable[int]) -> None:
+    def __init__(self) -> None:
         self.started = time.monotonic()
-        self.awaited = set(ranks)
-        self.answers: dict[int, Answer] = {}
-        self.arrivals: queue.SimpleQueue[tuple[int, Answer]] = queue.SimpleQueue()
-
-    def wait(self, seconds: float) -> bool:
-        """Whether every rank has answered or gone."""
-        deadline = time.monotonic() + seconds
-        with contextlib.suppress(queue.Empty):
-            while self.awaited:
-                rank, answer = self.arrivals.get(timeout=max(0, deadline - time.monotonic()))
-                self.answers[rank] = answer
-                self.awaited.remove(rank)
-        return not self.awaited
+        self.answers: dict[int, Answer] = {}  # replaced whole, so any thread may walk it
 
     def statuses(self) -> dict[int, Status]:
         return {rank: Status(*a.status) for rank, a in self.answers.items() if a.status}
@@ -92,7 +85,7 @@ class _Offer:
 
 
 class SideChannel:
-    """It runs while it has `users`, or a provider that some rank may still ask."""
+    """It runs while it has `users`, a GPU to watch, or a provider that some rank may still ask."""
 
     def __init__(self, gloo: Any, progress: Progress, device: torch.device, timeout: float):
         self.rank: int = gloo.rank()
@@ -106,10 +99,12 @@ class SideChannel:
         self._numbers = itertools.count()
         # By the number of a request, the rank that was asked and who waits for it.
         self._requests: dict[int, tuple[int, weakref.ref[Inquiry]]] = {}
-        self._services = 0
+        self._shared_numbers = itertools.count()  # drawn in collective calls, so alike on all ranks
         self._offers: dict[int, _Offer] = {}
         self._open_services: set[int] = set()
-        self._gpus: list[_C.Device] = []
+        # By the number of an NCCL communicator: it and its device, and a rank that has dropped it.
+        self._gpus: dict[int, tuple[weakref.ref[_C.Communicator], _C.Device]] = {}
+        self._left: dict[int, int] = {}
         # The script's streams may be stuck behind a collective that waits for the rank that asks.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._last_message = self._last_probe = time.monotonic()
@@ -131,27 +126,29 @@ class SideChannel:
 
     def ask(self, requests: dict[int, Any], service: int | None = None) -> Inquiry:
         """Without a service, asks these ranks for their status."""
-        inquiry = Inquiry(requests)
+        inquiry = Inquiry()
         self._calls.put(functools.partial(self._ask, weakref.ref(inquiry), requests, service))
         return inquiry
 
     def survey(self) -> Inquiry:
         """Waits briefly for every other rank's status."""
         inquiry = self.ask(dict.fromkeys(self.others))
-        while not inquiry.wait(0.05) and time.monotonic() < inquiry.started + _STATUS_SECONDS:
+        deadline = inquiry.started + _STATUS_SECONDS
+        while len(inquiry.answers) < len(self.others) and time.monotonic() < deadline:
             note_waiting()
+            time.sleep(pause_since(inquiry.started))
         return inquiry
 
     def announce_failure(self, reason: str) -> None:
         self._calls.put(functools.partial(self._announce_failure, reason))
 
-    def watch(self, gpu: _C.Device) -> None:
+    def watch(self, communicator: _C.Communicator, gpu: _C.Device) -> None:
         """Ends its waits in NCCL when a rank has gone, which NCCL itself may never notice."""
-        self._gpus.append(gpu)
+        self._gpus[next(self._shared_numbers)] = weakref.ref(communicator), gpu
 
     def open_service(self, provider: Provider | None) -> int:
         """Returns its number. No rank may use that before every rank has made this call."""
-        service = self._services = self._services + 1
+        service = next(self._shared_numbers)
         self._open_services.add(service)
         if provider:
             self._offers[service] = _Offer(provider, {self.rank, *self.others})
@@ -164,7 +161,7 @@ class SideChannel:
 
     def _run(self) -> None:
         try:
-            while not self._stopping and (self.users or self._offers or self._is_gpu_waiting()):
+            while not self._stopping and (self.users or self._offers or self._gpus):
                 self._poll()
             while not self._calls.empty():
                 self._calls.get()()
@@ -176,7 +173,6 @@ class SideChannel:
             else:
                 for mailbox in self._mailboxes.values():
                     mailbox.close()
-                self._gpus.clear()
             _running.discard(self)
 
     def _poll(self) -> None:
@@ -189,9 +185,8 @@ class SideChannel:
         if gone := {other for other, mailbox in self._mailboxes.items() if not mailbox.is_open}:
             self._note_gone(gone)
         self._check_gpus(gone)
-        pause = _PAUSE_SHARE * (time.monotonic() - self._last_message)
         with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))()
+            self._calls.get(timeout=pause_since(self._last_message))()
 
     def _send(self, rank: int, message: Message, tensors: Sequence[Tensor] = ()) -> None:
         self._last_message = time.monotonic()
@@ -199,6 +194,10 @@ class SideChannel:
             self._receive(rank, message, [tensor.clone() for tensor in tensors])
         elif self._mailboxes[rank].is_open:
             self._mailboxes[rank].send(message, tensors)
+
+    def _send_to_all(self, message: Message) -> None:
+        for rank in (*self.others, self.rank):
+            self._send(rank, message)
 
     def _receive(self, sender: int, message: Message, tensors: list[Tensor]) -> None:
         self._last_message = time.monotonic()
@@ -211,6 +210,8 @@ class SideChannel:
             self._deliver(message["answer"], answer._replace(error=message["error"]))
         elif "closed" in message:
             self._remove_askers(message["closed"], {sender})
+        elif "left" in message:
+            self._left.setdefault(message["left"], sender)
         else:
             self.failure = self.failure or (sender, message["failed"])
 
@@ -238,13 +239,12 @@ class SideChannel:
 
     def _deliver(self, number: int, answer: Answer) -> None:
         if (request := self._requests.pop(number, None)) and (inquiry := request[1]()):
-            inquiry.arrivals.put((request[0], answer))
+            inquiry.answers = inquiry.answers | {request[0]: answer}
 
     def _close_service(self, service: int) -> None:
         if service in self._open_services:
             self._open_services.remove(service)
-            for rank in (*self.others, self.rank):
-                self._send(rank, {"closed": service})
+            self._send_to_all({"closed": service})
 
     def _remove_askers(self, service: int, ranks: set[int]) -> None:
         if offer := self._offers.get(service):
@@ -254,14 +254,14 @@ class SideChannel:
 
     def _announce_failure(self, reason: str) -> None:
         if self.failure is None:
-            for rank in (*self.others, self.rank):
-                self._send(rank, {"failed": reason})
+            self._send_to_all({"failed": reason})
 
     def _probe(self) -> None:
         """Only the ranks that something waits for, since Gloo keeps a record of each probe."""
         self._last_probe = time.monotonic()
         awaited = {rank for rank, inquiry in self._requests.values() if inquiry()}
-        if self._is_gpu_waiting(_PROBE_SECONDS):
+        gpus = [gpu for _, gpu in list(self._gpus.values())]
+        if any(_C.cuda_stream_state(gpu)[0] > _PROBE_SECONDS for gpu in gpus):
             awaited.update(self.others)
         for rank in awaited - {self.rank}:
             self._mailboxes[rank].probe()
@@ -272,18 +272,19 @@ class SideChannel:
         for service in list(self._offers):
             self._remove_askers(service, gone)
 
-    def _is_gpu_waiting(self, seconds: float = 0) -> bool:
-        """Its queued collectives are still good after their engine has been dropped."""
-        states = map(_C.cuda_stream_state, self._gpus)
-        return any(waited > seconds and not failure for waited, failure in states)
-
     def _check_gpus(self, gone: set[int]) -> None:
-        for gpu in self._gpus:
+        for number, (communicator, gpu) in list(self._gpus.items()):
             waited, failure = _C.cuda_stream_state(gpu)
+            lost = self._left.get(number, min(gone, default=None))
             if failure:
+                del self._gpus[number]
                 self._announce_failure(failure)
-            elif waited > _PROBE_SECONDS and (self.failure or gone):
-                rank, reason = self.failure or (min(gone), "")
+            # Queued collectives are still good after their engine has been dropped.
+            elif communicator() is None and not waited:
+                del self._gpus[number]
+                self._send_to_all({"left": number})
+            elif waited > _PROBE_SECONDS and (self.failure or lost is not None):
+                rank, reason = self.failure or (lost or 0, "")
                 _C.cuda_rank_has_left(gpu, _C.rank_is_gone(rank, self.rank, reason))
 
     # At exit

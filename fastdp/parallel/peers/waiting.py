@@ -72,7 +72,6 @@ class Waiter:
         # The ranks are asked again each time that the wait has doubled.
         if self._inquiry is None or time.monotonic() - self._inquiry.started > waited / 2:
             self._inquiry = self.channel.ask(dict.fromkeys(self._others))
-        self._inquiry.wait(0)
         ours = self.channel.progress.status()
         for rank, theirs in self._inquiry.statuses().items():
             is_needed = in_shared_memory or theirs.transfers < ours.transfers
