@@ -1,23 +1,10 @@
 """Gives back the names that pickles of earlier releases refer to. No program should use them."""
 
+import functools
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
-
-from fastdp.formats.block import Block
-from fastdp.solver.config.fields import Unset
-
-
-class _OldBlock(Block):
-    """In a pickled net. Its kind was a name of our own, or that of a layer's field."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        kind = state["kind"]
-        if kind.endswith("_param"):
-            kind = getattr(Block("LayerParameter"), kind).kind
-        vars(self).update(state, kind=_OLD_KINDS.get(kind, kind))
-        self.__class__ = Block  # type: ignore[assignment]
-
 
 _OLD_KINDS = {
     "Blob": "BlobProto",
@@ -29,14 +16,45 @@ _OLD_KINDS = {
     "Shape": "BlobShape",
     "State": "NetState",
 }
-_OLD_NAMES = {
-    "fastdp.netfile.schema.Block": _OldBlock,
-    "fastdp.solver.checks._Unset": Unset,
+
+
+def _block() -> type:
+    from fastdp.formats.block import Block
+
+    class OldBlock(Block):
+        """In a pickled net. Its kind was a name of our own, or that of a layer's field."""
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            kind = state["kind"]
+            if kind.endswith("_param"):
+                kind = getattr(Block("LayerParameter"), kind).kind
+            vars(self).update(state, kind=_OLD_KINDS.get(kind, kind))
+            self.__class__ = Block  # type: ignore[assignment]
+
+    return OldBlock
+
+
+def _unset() -> type:
+    from fastdp.solver.config.fields import Unset
+
+    return Unset
+
+
+# By module and name. Each function imports what it needs when a pickle asks for it.
+_OLD_NAMES: dict[str, dict[str, Callable[[], object]]] = {
+    "fastdp.netfile.schema": {"Block": _block},
+    "fastdp.solver.checks": {"_Unset": _unset},
 }
 
 
 def provide_names() -> None:
-    """Call it once all of fastdp is imported, since a module that is absent is taken to be gone."""
-    for path, value in _OLD_NAMES.items():
-        module, _, name = path.rpartition(".")
-        setattr(sys.modules.setdefault(module, types.ModuleType(module)), name, value)
+    """A module that has not been imported by now is taken to be gone."""
+    for path in _OLD_NAMES:
+        module = sys.modules.setdefault(path, types.ModuleType(path))
+        vars(module)["__getattr__"] = functools.partial(_find, path)
+
+
+def _find(module: str, name: str) -> object:
+    if name not in _OLD_NAMES[module]:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return _OLD_NAMES[module][name]()

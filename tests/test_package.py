@@ -15,7 +15,12 @@ import os, sys, torch
 before = len(os.listdir("/proc/self/task"))
 maps = lambda: open("/proc/self/maps").read()
 had_driver = "libcuda.so" in maps()
-import fastdp, fastdp.caffe
+import fastdp
+of_caffe = ("fastdp.formats.block", "fastdp.netfile", "fastdp.solver", "fastdp.caffe")
+assert not sys.modules.keys() & of_caffe
+assert fastdp.netfile.load and fastdp.Solver and set(fastdp.__all__) <= set(dir(fastdp))
+import fastdp.caffe
+assert not {"cv2", "h5py", "lmdb", "plyvel", "skimage"} & sys.modules.keys()
 fastdp._C.cuda_build()
 assert not {"google.protobuf", "torch._dynamo"} & sys.modules.keys()  # which are slow to import
 assert len(os.listdir("/proc/self/task")) == before

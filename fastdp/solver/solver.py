@@ -14,7 +14,7 @@ from fastdp import files
 from fastdp.errors import InputError, TrainingError
 from fastdp.messages import listed
 from fastdp.parallel.cluster import torchrun
-from fastdp.solver import caffe_net, checks, evaluation, loading, log_header
+from fastdp.solver import caffe_net, evaluation, loading, log_header, preconditions
 from fastdp.solver.checkpoint import archive, snapshot, weights
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.checks import check_trainable
@@ -54,7 +54,7 @@ class Solver:
         monitor: Mapping[str, Any] | None = None,
         **fuse_options: Any,
     ) -> None:
-        checks.check_arguments(config, net)
+        preconditions.check_arguments(config, net)
         if net is None:
             place = torchrun.rank_and_size(fuse_options.get("process_group"))
             net = loading.build(config, *place, device=None)
@@ -105,7 +105,7 @@ class Solver:
 
     def _connect(self, group: SolverGroup, fuse_options: dict[str, Any]) -> None:
         config, trainer = self._config, self._trainer
-        checks.check_same_config(group, config, self.iter)
+        preconditions.check_same_config(group, config, self.iter)
         options = self._with_defaults(group, fuse_options)
         group.on_rank_0(Call.START, self.iter, self._open_folders)
         # A script may well name the folder on rank 0 only.

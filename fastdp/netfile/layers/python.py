@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastdp import aliases
 from fastdp.errors import InputError
 from fastdp.formats.block import Block
 from fastdp.messages import printable, quoted
@@ -19,9 +20,6 @@ from fastdp.netfile.layers.base import MANY, Layer, Shape
 
 TRAIN, TEST = 0, 1
 Factory = Callable[[dict[str, Any], list[Shape]], nn.Module]
-
-# The module that a Python layer gets when it imports one of these names.
-aliases: dict[str, str] = {}
 
 
 class BlobList(list[Blob]):
@@ -55,7 +53,7 @@ class UserLayer:
 def find_class(param: Block, folders: Iterable[Path]) -> Any:
     if not param.module or not param.layer:
         raise InputError("python_param needs a module and a layer.")
-    sys.modules.update({name: importlib.import_module(real) for name, real in aliases.items()})
+    aliases.provide()
     sys.path += [name for f in folders if (name := str(f.absolute())) not in sys.path]
     importlib.invalidate_caches()
     try:
