@@ -1,7 +1,6 @@
 """Every private name of torch that fastdp uses, so that a new torch can break only this file."""
 
 import functools
-import inspect
 import operator
 import traceback
 from collections.abc import Callable, Sequence
@@ -165,7 +164,7 @@ def is_join_enabled(wrapper: Any) -> bool:
 
 
 def wait_in_join_with(wait: Callable[[Any, Any], None]) -> None:
-    """Has a rank that has run out of inputs call `wait(joinables, work)` before torch's own wait."""
+    """Has a rank that has run out of inputs call `wait(joinables, work)` for its collective."""
 
     def count_active_ranks(join: Any) -> float:
         active = torch.zeros(1, device=join._device)
@@ -177,15 +176,13 @@ def wait_in_join_with(wait: Callable[[Any, Any], None]) -> None:
     Join._get_num_nonjoined_procs = count_active_ranks  # type: ignore[method-assign,assignment]
 
 
-_DDP_ARGUMENTS = set(inspect.signature(DistributedDataParallel.__init__).parameters)
 # The method that makes DDP's reducer, at the end of its constructor and when it is unpickled.
 MAKE_REDUCER = "_ddp_init_helper"
 
 
 def construct_ddp(wrapper: Any, module: nn.Module, **arguments: Any) -> None:
-    """Runs DDP's constructor without its collectives, and without arguments that it is too old for."""
-    known = {name: value for name, value in arguments.items() if name in _DDP_ARGUMENTS}
-    DistributedDataParallel.__init__(wrapper, module, init_sync=False, **known)
+    """Runs DDP's constructor, without its collectives."""
+    DistributedDataParallel.__init__(wrapper, module, init_sync=False, **arguments)
 
 
 def is_constructed(wrapper: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fastdp
+from fastdp.parallel.wrapper import coordinator_of
 from tests.cuda.toolkit import needs_gpu
 from tests.ranks import run
 
@@ -95,7 +96,7 @@ class Job:
         """A GPU reports a disagreement at the first call after its work has run."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-            model._coordinator.layout.engine.check()
+            coordinator_of(model).backend.native_device.check()
 
     def loss(self, model, **kwargs):
         inputs = self.randn(5, 8).to(next(model.parameters()).dtype)

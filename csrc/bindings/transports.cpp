@@ -100,7 +100,7 @@ void bind_transports(py::module_& module) {
              "group"_a, WithoutGil());
   module.def(
       "collective_transport",
-      [](std::shared_ptr<Device> device, std::shared_ptr<Plan> plan, int rank,
+      [](std::shared_ptr<Device> device, const Plan& plan, int rank,
          std::shared_ptr<Communicator> communicator) {
         return make_collective_transport(device, plan, rank, communicator);
       },

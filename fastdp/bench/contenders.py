@@ -141,6 +141,7 @@ def with_fastdp(workload: Workload, **options: Any) -> Contender:
     optimizers = [OPTIMIZERS[name](ps, _rate(workload)) for name, ps in parts]  # type: ignore[arg-type]
     if workload.optimizer not in _FUSED:
         options.setdefault("shard", "all")
+    options.setdefault("master_weights", True)  # as its peers have
     return Contender(fuse(model, optimizers, **options), *optimizers)
 
 

@@ -19,7 +19,7 @@ from fastdp.bench.contenders import Contender, with_fastdp
 from fastdp.bench.measure import DTYPES, Job
 from fastdp.errors import InputError, TrainingError, UnavailableError
 from fastdp.messages import printable
-from fastdp.tensors import tensors_in
+from fastdp.tensors import is_plain, tensors_in
 
 VERSION = 1
 
@@ -49,15 +49,15 @@ def _held_bytes(contender: Contender) -> int:
     """What a schedule changes: the optimizer's state, and the buckets for the gradients."""
     model: Any = contender.model
     optimizers = filter(None, (contender.optimizer, contender.second))
-    whole = [e for optimizer in optimizers for e in optimizer.state.values() if isinstance(e, dict)]
-    state = model.stats()["sharded_state_bytes"] + sum(t.nbytes for t in tensors_in(whole))
-    return int(state + model._coordinator.layout.plan.gradient_bytes)
+    entries = [entry for optimizer in optimizers for entry in optimizer.state.values()]
+    whole, stats = sum(t.nbytes for t in tensors_in(entries) if is_plain(t)), model.stats()
+    return int(whole + stats["sharded_state_bytes"] + stats["bucket_bytes"])
 
 
 def _in_force(contender: Contender) -> tuple[object, ...]:
     """Equal for options that come to the same thing."""
     stats = contender.model.stats()  # type: ignore[operator]
-    in_shared_memory = contender.model._coordinator.backend.in_shared_memory  # type: ignore[union-attr]
+    in_shared_memory = stats["transport"] == "peer" and next(contender.model.parameters()).is_cpu
     overlap = "reduce" if in_shared_memory and stats["overlap"] == "forward" else stats["overlap"]
     return overlap, *(stats[key] for key in ("transport", "shard", "buckets", "compress"))
 

@@ -15,8 +15,8 @@ from fastdp.caffe.solver_nets import TestNetFile, TrainNet, TrainNetFile
 from fastdp.errors import InputError, TrainingError
 from fastdp.launch.functions import join_local_group
 from fastdp.netfile.graph import Graph
+from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.peers.waiting import collective_error
-from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.solver import caffe_net, loading, randomness
 from fastdp.solver.checkpoint import snapshot
 from fastdp.solver.config import SolverConfig, checks

@@ -36,6 +36,11 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run-dir", metavar="D", type=Path, help="record statistics there, for fastdp diagnose"
     )
+    parser.add_argument(
+        "--caffe",
+        action="store_true",
+        help="make `import caffe` fastdp's, even if there is another",
+    )
     engine = schedule.define_options(parser)
     engine.add_argument("--timeout", metavar="S", type=float, help="the longest wait for a rank")
     for flag, meaning in (
@@ -55,6 +60,7 @@ def run(
     gpus: str | None,
     ranks: int | None,
     average_every: int | None,
+    caffe: bool,
     **options: Any,
 ) -> NoReturn:
     command = [sys.executable, *_interpreter_flags(), *_target(words, is_module)]
@@ -63,7 +69,8 @@ def run(
     chosen = devices.choose(gpus, ranks) if gpus or ranks else []
     if options["run_dir"]:
         files.prepare_folder(options["run_dir"], "--run-dir")
-    os.environ.update(variables | _device_variables(chosen) | {settings.AS_CAFFE: "1"})
+    as_caffe = "always" if caffe else "if there is no other"
+    os.environ.update(variables | _device_variables(chosen) | {settings.AS_CAFFE: as_caffe})
     if chosen and not torchrun.is_launched():
         _exit_like(commands.run_ranks(command, len(chosen)))
     if torchrun.rank_and_size()[0] == 0:

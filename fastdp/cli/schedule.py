@@ -9,7 +9,7 @@ def define_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup"
     group.add_argument(
         "--shard",
         action=argparse.BooleanOptionalAction,
-        help="split the optimizer's state and update among the ranks",
+        help="split the gradients and the optimizer's state among the ranks",
     )
     group.add_argument("--overlap", metavar="O", help="reduce, forward, update or none")
     group.add_argument("--compress", metavar="C", help="send fp32 gradients as bf16 or fp16")

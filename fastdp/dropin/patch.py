@@ -1,25 +1,30 @@
-"""`install`: torch's DistributedDataParallel builds fastdp's wrapper.
+"""`install`: torch's DistributedDataParallel becomes fastdp's wrapper.
 
-It patches the constructor of torch's class, and not the names that lead to it. So it also reaches
-names that were imported earlier and subclasses, and `isinstance` tests hold as before.
+It patches the method with which torch's constructor makes the reducer, and not the names that lead
+to the class. So it also reaches names that were imported earlier, subclasses, and other libraries'
+patches of the constructor, and `isinstance` tests hold as before.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from fastdp.dropin import recording, rewrapping, settings, subclasses
+from fastdp import torch_compat
+from fastdp.dropin import recording, settings, subclasses
 from fastdp.errors import InputError, UnavailableError
-from fastdp.launch import torchrun
 from fastdp.launch.anonymous_file import AnonymousFile
-from fastdp.messages import warn
+from fastdp.messages import listed, warn
+from fastdp.parallel import open_models
+from fastdp.parallel.options import Options
+from fastdp.parallel.peers import Peers
 from fastdp.parallel.wrapper import DistributedDataParallel
 
 
@@ -28,22 +33,25 @@ class Installation:
 
     def __init__(self, variables: dict[str, str]) -> None:
         self._earlier_variables = {name: os.getenv(name) for name in variables}
-        self._earlier_constructor: Any = TorchDDP.__init__
-        original = inspect.unwrap(TorchDDP.__init__)
+        self._earlier: Any = getattr(TorchDDP, torch_compat.MAKE_REDUCER)
+        original = self._earlier
 
         @functools.wraps(original)
-        def constructor(wrapper: TorchDDP, *args: Any, **kwargs: Any) -> None:
-            construct(original, wrapper, *args, **kwargs)
+        def patched(wrapper: TorchDDP, *args: Any) -> None:
+            make_reducer(wrapper, original, *args)
 
+        setattr(TorchDDP, torch_compat.MAKE_REDUCER, patched)
         os.environ.update(variables)
-        TorchDDP.__init__ = constructor  # type: ignore[method-assign,assignment]
+        open_models.awaited.add(self)
+        open_models.watch_optimizers()
 
     def remove(self) -> None:
         """Models that are already wrapped stay as they are."""
-        if self._earlier_constructor is None:
+        if self._earlier is None:
             return
-        TorchDDP.__init__ = self._earlier_constructor  # type: ignore[method-assign]
-        self._earlier_constructor = None
+        setattr(TorchDDP, torch_compat.MAKE_REDUCER, self._earlier)
+        self._earlier = None
+        open_models.awaited.discard(self)
         for name, value in self._earlier_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
@@ -59,8 +67,6 @@ class Installation:
 def install(**options: Any) -> Installation:
     """From now on, torch's DistributedDataParallel is fastdp's, here and in child processes.
 
-    A model that fastdp cannot take gets torch's own, and a warning with the reason.
-
     Args:
         options: `transport`, `shard`, `overlap`, `compress`, `bucket_cap_mb`,
             `forward_sync_buffers`, `master_weights`, `timeout` and `averaging`, as for `fuse`. They
@@ -70,46 +76,60 @@ def install(**options: Any) -> Installation:
     return Installation(settings.variables_for(options))
 
 
-def construct(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Runs in place of `original`, the constructor of torch's class, on the new `wrapper`."""
-    options = settings.current()
-    if options is None:
-        return original(wrapper, *args, **kwargs)
+def make_reducer(wrapper: Any, original: Callable[..., None], /, *args: Any) -> None:
+    """Runs in place of `original`, when torch's constructor has done all but make its reducer."""
+    given = settings.current()
+    if given is None or isinstance(wrapper, DistributedDataParallel):
+        return original(wrapper, *args)
     _note_use()
-    arguments = inspect.signature(original).bind(wrapper, *args, **kwargs).arguments
-    del arguments["self"]
-    if "forward_sync_buffers" in options:
-        arguments.pop("broadcast_buffers", None)  # its older name
-    run_dir = options.pop("run_dir", None)
+    timeout, run_dir = given.pop("timeout", None), given.pop("run_dir", None)
+    options = dataclasses.replace(_options_of(wrapper), **given)
     script_class: Any = type(wrapper)
-    attributes = set(vars(wrapper))
-
-    def use_torchs(wrapper: Any, added: Collection[str]) -> None:
-        wrapper.__class__ = script_class
-        for name in added:
-            del vars(wrapper)[name]
-        original(wrapper, *args, **kwargs)
-
-    recording.stop()
-    rewrapping.close_replaced(arguments["module"])
+    attributes = dict(vars(wrapper))
     try:
-        if isinstance(arguments["module"], nn.ParameterList):
-            raise InputError("it is a list of parameters, whose owner drives DDP's internals.")
-        if rewrapping.hand_sharers_to_torch(arguments["module"]):
-            raise InputError("it shares a parameter with another model, which now gets it too.")
+        _require_known_platform(wrapper)
         wrapper.__class__ = subclasses.on_fastdp(script_class)
-        DistributedDataParallel.__init__(wrapper, **arguments | options)
+        getattr(DistributedDataParallel, torch_compat.MAKE_REDUCER)(wrapper, *args)
+        if torch_compat.is_constructed(wrapper):  # so it is a copy
+            return None
+        recording.stop()
+        internals = listed(subclasses.internals_used(script_class))
+        why = (
+            f"{script_class.__name__} relies on DDP's internals: {internals}" if internals else None
+        )
+        wrapper._open(options, Peers(wrapper.process_group, wrapper.device, timeout), why)
     except (InputError, UnavailableError) as error:  # which every rank gets alike
-        if torchrun.rank_and_size(arguments.get("process_group"))[0] == 0:
-            name = type(arguments["module"]).__name__
+        if options.shards or options.averaging:
+            raise
+        if wrapper.process_group.rank() == 0:
+            name = type(wrapper.module).__name__
             warn(f"This {name} gets torch's DistributedDataParallel, not fastdp's: {error}")
+        wrapper.__class__, wrapper.__dict__ = script_class, attributes
+        inspect.unwrap(original)(wrapper, *args)  # past any earlier installation's
     else:
-        added = vars(wrapper).keys() - attributes
-        rewrapping.remember(wrapper, functools.partial(use_torchs, added=added))
         if run_dir:
             recording.start(wrapper, run_dir)
-        return
-    use_torchs(wrapper, vars(wrapper).keys() - attributes)
+
+
+def _options_of(wrapper: Any) -> Options:
+    """What the script has passed to DDP, whose constructor has already made the first broadcast."""
+    return Options(
+        bucket_cap_mb=None
+        if wrapper.bucket_bytes_cap_default
+        else max(wrapper.bucket_bytes_cap, 1) / 2**20,
+        forward_sync_buffers=torch_compat.syncs_buffers(wrapper),
+        gradient_as_bucket_view=bool(wrapper.gradient_as_bucket_view),
+        init_sync=False,
+    )
+
+
+def _require_known_platform(wrapper: Any) -> None:
+    backends = dist.get_backend_config(wrapper.process_group)
+    if wrapper.device_type not in ("cpu", "cuda") or not ("gloo" in backends or "nccl" in backends):
+        raise InputError(
+            f"it is on {wrapper.device} with the back end {backends}, and fastdp runs on CPUs and "
+            "CUDA devices with Gloo or NCCL."
+        )
 
 
 def _note_use() -> None:

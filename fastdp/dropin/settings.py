@@ -13,30 +13,24 @@ from fastdp.parallel.options import Averaging, Options, timeout_seconds
 _OPTIONS = "FASTDP_INSTALL"
 # The address of a file that each wrap writes to, so that `fastdp run` can tell if there was none.
 USED = "FASTDP_USED"
-# With this variable, `import caffe` gives fastdp.caffe.
+# With this variable, `import caffe` gives fastdp.caffe: "always", or else if there is no other.
 AS_CAFFE = "FASTDP_AS_CAFFE"
 
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
-_DEFAULTS: dict[str, Any] = {
-    "transport": "auto",
-    "shard": None,
-    "overlap": None,
-    "compress": None,
-    "bucket_cap_mb": None,
-    "forward_sync_buffers": True,
-    "master_weights": True,
-    "averaging": None,
-}
+_ENGINE_OPTIONS = (
+    *("transport", "shard", "overlap", "compress", "bucket_cap_mb"),
+    *("forward_sync_buffers", "master_weights", "averaging"),
+)
 
 
 def check(options: dict[str, Any]) -> None:
     """Raises what `fuse` would raise for these values."""
-    Options(**{name: options.get(name, default) for name, default in _DEFAULTS.items()})
+    Options(**{name: options[name] for name in _ENGINE_OPTIONS if name in options})
 
 
 def variables_for(options: dict[str, Any]) -> dict[str, str]:
     """Checks the options. Returns the variables under which any new Python process uses them."""
-    known = [*_DEFAULTS, "timeout", "run_dir"]
+    known = [*_ENGINE_OPTIONS, "timeout", "run_dir"]
     for name in options.keys() - known:
         raise InputError(
             f"install() has no option {name!r}.{did_you_mean(name, known)} It takes: "

@@ -8,8 +8,6 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from fastdp.errors import InputError
-from fastdp.messages import listed
 from fastdp.parallel.wrapper import DistributedDataParallel
 
 
@@ -18,8 +16,6 @@ def on_fastdp(cls: type[TorchDDP]) -> type[TorchDDP]:
     """A class with the methods of `cls`, in which `super()` leads to fastdp's wrapper."""
     if cls is TorchDDP:
         return DistributedDataParallel
-    if internals := _internals_used(cls):
-        raise InputError(f"{cls.__name__} relies on DDP's internals: {listed(internals)}.")
 
     def reduce(wrapper: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle could not find the new class by its name.
@@ -33,8 +29,8 @@ def _blank(cls: type[TorchDDP]) -> TorchDDP:
     return object.__new__(on_fastdp(cls))
 
 
-def _internals_used(cls: type[TorchDDP]) -> list[str]:
-    """The private members of DDP that the subclass overrides or names, which fastdp never runs."""
+def internals_used(cls: type[TorchDDP]) -> list[str]:
+    """The private members of DDP that the subclass overrides or names. They need its reducer."""
     methods = {name for name, _ in inspect.getmembers(TorchDDP, callable)} - set(dir(nn.Module))
     private = {name for name in methods if re.match("_[^_]", name)} | {"reducer"}
     names: set[str] = set()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdp.data.prefetcher import Prefetcher
-from fastdp.errors import InputError, TrainingError
+from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.messages import printable
 from fastdp.monitor import environment, records
 from fastdp.monitor.delivery import Collector, Destination, RecordChannel, Sender
@@ -25,7 +25,7 @@ from fastdp.monitor.recorder import Recorder
 from fastdp.monitor.schema import PARTS
 from fastdp.monitor.tensorboard import TensorBoard
 from fastdp.parallel.peers import Peers
-from fastdp.parallel.wrapper import FusedDataParallel
+from fastdp.parallel.wrapper import DistributedDataParallel, coordinator_of
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class Monitor:
 
     def __init__(
         self,
-        model: FusedDataParallel,
+        model: DistributedDataParallel,
         run_dir: str | os.PathLike[str] | None,
         *,
         interval: int | None = None,
@@ -67,17 +67,18 @@ class Monitor:
         config: Mapping[str, Any] | None = None,
         first_step: int = 0,
     ) -> None:
-        coordinator = model._coordinator if isinstance(model, FusedDataParallel) else None
-        if coordinator is None:
+        try:
+            coordinator = coordinator_of(model)
+        except FastdpError:
             raise InputError(
                 f"model is a {type(model).__name__} with no engine. Pass what fastdp.fuse() "
                 "returned, before its close()."
-            )
+            ) from None
         if coordinator.observer:
             raise InputError("This model already has a Monitor. Close that one first.")
         _check(run_dir, interval, destinations, config, first_step)
         folder = None if run_dir is None else Path(run_dir).absolute()
-        ranks, device = coordinator.ranks, coordinator.backend.device
+        ranks, device = coordinator.peers, coordinator.device
         run, opened = _start_run(ranks, folder, destinations, f"{interval=}, norms={bool(norms)}")
 
         sampler = None
@@ -92,7 +93,9 @@ class Monitor:
             "engine": {key: model.stats()[key] for key in ("transport", "shard", "overlap")}
             | ({"compress": compress} if (compress := model.stats()["compress"]) else {})
             | (
-                {"averaging": averager.settings.every} if (averager := coordinator.averager) else {}
+                {"averaging": averaging.every}
+                if (averaging := coordinator.options.averaging)
+                else {}
             ),
             "environment": environment.describe() if ranks.rank else environment.environment(),
             "model": _describe(named),
@@ -108,7 +111,7 @@ class Monitor:
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in forks.
         self._at_exit = Finalize(None, self._close_at_exit, exitpriority=10)
 
-    def _named_model(self, model: FusedDataParallel) -> nn.Module:
+    def _named_model(self, model: DistributedDataParallel) -> nn.Module:
         """The module whose class and parameter names the user knows."""
         return model.module
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdp import torch_compat
-from fastdp.parallel.gradients.sharded_grad import is_consumed
+from fastdp.parallel.sharding.gradients import is_consumed
 
 # By kind, then by parameter.
 Table = dict[str, dict[str, float]]

@@ -23,6 +23,8 @@ from fastdp.monitor.nvml import GpuSampler
 from fastdp.monitor.records import Record
 from fastdp.monitor.timeline import GpuTimeline, Split, Timeline
 from fastdp.parallel.coordinator import Coordinator
+from fastdp.parallel.update.base import update_of
+from fastdp.parallel.update.fused import FusedUpdate
 from fastdp.tensors import tensors_in
 
 T = TypeVar("T")
@@ -69,8 +71,8 @@ class Recorder:
         # On a CPU the engine's stopwatch takes out the waits, and Python's handling of gradients
         # is left. On a GPU the stream stands still, and GpuTimeline tells why.
         self._reduction_part = "communication" if on_cpu else "waiting"
-        if coordinator.backend.ranks.size == 1:
-            self._reduction_part = "update" if coordinator.overlap == "update" else "backward"
+        if coordinator.backend.peers.size == 1:
+            self._reduction_part = "backward"
 
         # These hooks see every optimizer, since the model may adopt one only when it first steps.
         self._handles = [
@@ -78,8 +80,6 @@ class Recorder:
             register_optimizer_step_post_hook(self._after_update),
         ]
         coordinator.observer = self
-        if coordinator.averager:
-            coordinator.averager.phase = self.phase
 
     def emit(self, kind: str, step: int, body: Record, when: float | None = None) -> None:
         head = {"version": records.VERSION, "kind": kind, **self._head}
@@ -193,12 +193,12 @@ class Recorder:
             self.current.norms, self._norms = self._norms.after_update(), None
 
     def _optimizers(self) -> list[Optimizer]:
-        return [adopted.optimizer for adopted in self._coordinator.optimizers]
+        return self._coordinator.optimizers
 
     def describe_optimizers(self) -> list[Record]:
         return [
-            {"class": type(adopted.optimizer).__name__, "fused": adopted.rule is not None}
-            for adopted in self._coordinator.optimizers
+            {"class": type(each).__name__, "fused": isinstance(update_of(each), FusedUpdate)}
+            for each in self._optimizers()
         ]
 
     def _end_interval(self) -> None:
@@ -233,8 +233,6 @@ class Recorder:
 
     def close(self, timeout: float) -> None:
         self._coordinator.observer = None
-        if self._coordinator.averager:
-            self._coordinator.averager.phase = contextlib.nullcontext
         for handle in self._handles:
             handle.remove()
         if self._between_steps and self.current.steps:

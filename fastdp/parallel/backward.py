@@ -61,7 +61,7 @@ class NextReduction:
     def is_queued(self) -> bool:
         return self._queued() is not None
 
-    def queue(self, at_end: Callable[[], object]) -> None:
+    def queue(self, at_end: Callable[[], None]) -> None:
         """Has the current backward pass call this when it ends.
 
         The outputs' hooks get here first as a rule. From a parameter's hook under reentrant

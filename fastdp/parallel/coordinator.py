@@ -372,7 +372,7 @@ class Coordinator:
     # Uneven inputs
 
     def go_on_unevenly(self, scale: float) -> None:
-        """Collective: some ranks have run out of inputs, and send zeros. `scale` is for the mean."""
+        """Collective: some ranks have run out of inputs. `scale` multiplies each mean."""
         self._uneven_scale = scale
 
     def go_on_evenly(self) -> None:
@@ -412,7 +412,9 @@ class Coordinator:
 
     def _give_update(self, optimizer: Optimizer, kind: Adoption) -> Update:
         backend = self.backend
-        return adopt_locally(optimizer, self.options.master_weights, (self.device, backend.native_device))
+        return adopt_locally(
+            optimizer, self.options.master_weights, (self.device, backend.native_device)
+        )
 
     def before_load(self, optimizer: Optimizer) -> None:
         """Local, for any optimizer of the process."""

@@ -40,7 +40,9 @@ class Inheritance:
         return [p for p in parameters_of(optimizer) if id(p) in self._names]
 
     def _key(self, optimizer: Optimizer) -> str:
-        return repr([type(optimizer).__name__, *(self._names[id(p)] for p in self._shared(optimizer))])
+        return repr(
+            [type(optimizer).__name__, *(self._names[id(p)] for p in self._shared(optimizer))]
+        )
 
     def _contents(self, optimizer: Optimizer) -> Any:
         # A scheduler counts for itself, and sets the same on every rank or on none, as under DDP.

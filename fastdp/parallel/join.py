@@ -64,7 +64,9 @@ class UnevenInputs(JoinHook):
     def _meet(self, is_active: bool, synchronises: bool, wants_buffers: bool) -> bool:
         """Collective. Returns whether a reduction follows."""
         coordinator, size = self._coordinator, self.peers.size
-        ours = torch.tensor([is_active, synchronises, wants_buffers], dtype=torch.int32, device="cpu")
+        ours = torch.tensor(
+            [is_active, synchronises, wants_buffers], dtype=torch.int32, device="cpu"
+        )
         flags = torch.stack(self.peers.all_gather(ours))
         active = flags[:, 0].nonzero().flatten().tolist()
         if len(active) < size:

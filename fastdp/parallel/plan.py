@@ -90,7 +90,7 @@ class Plan:
             self._handles.pop().remove()
 
     def _make_views(self, is_compressed: bool) -> None:
-        """Of the buckets that a collective library averages in, or else of memory for the purpose."""
+        """Of the buckets that a collective library averages in, or else of new memory."""
         arena, placements = self.transport.averages, self.layout.placements
         for bucket in self.layout.buckets:
             if bucket.sharded:
@@ -127,7 +127,7 @@ class Plan:
                 parameter.grad.data.copy_(mean)
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Collective: rank 0's values replace the others', over the transport that gradients take."""
+        """Collective: rank 0's values replace the others', over the gradients' transport."""
 
         def broadcast(packed: Tensor) -> None:
             carried = packed.to(self.backend.device)

@@ -1,8 +1,8 @@
 """The module that takes DDP's place, and `fuse`.
 
 It is torch's class, with torch's constructor and `forward`. Only three private methods differ: the
-one that makes the reducer, and the two around the module's own `forward`. So the engine can hand the
-model over to torch's reducer at any time, after which those three are torch's too.
+one that makes the reducer, and the two around the module's own `forward`. So the engine can hand
+the model over to torch's reducer at any time, after which those three are torch's too.
 """
 
 import dataclasses
@@ -38,12 +38,17 @@ _HOOKS = {
     "bf16": default_hooks.bf16_compress_hook,
     "fp16": default_hooks.fp16_compress_hook,
 }
-_BUILTIN_HOOKS = {dist.BuiltinCommHookType.ALLREDUCE: None, dist.BuiltinCommHookType.FP16_COMPRESS: "fp16"}
+_BUILTIN_HOOKS = {
+    dist.BuiltinCommHookType.ALLREDUCE: None,
+    dist.BuiltinCommHookType.FP16_COMPRESS: "fp16",
+}
 # What a copy leaves out. docs/api.md describes the pickled format.
 _NOT_COPIED = "_coordinator", "_uneven_inputs", "_evaluations", "process_group", "reducer", "logger"
 _PICKLE_VERSION = 2
 # Lets a copy that is made in this process find the wrapper that it was made of.
-_originals: "weakref.WeakValueDictionary[str, DistributedDataParallel]" = weakref.WeakValueDictionary()
+_originals: "weakref.WeakValueDictionary[str, DistributedDataParallel]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class DistributedDataParallel(TorchDDP):
@@ -101,14 +106,18 @@ class DistributedDataParallel(TorchDDP):
             bucket_cap_mb=max(bucket_cap_mb_list) if bucket_cap_mb_list else bucket_cap_mb,
             master_weights=master_weights,
             averaging=averaging,
-            forward_sync_buffers=syncs_buffers if forward_sync_buffers is None else forward_sync_buffers,
+            forward_sync_buffers=syncs_buffers
+            if forward_sync_buffers is None
+            else forward_sync_buffers,
             gradient_as_bucket_view=bool(gradient_as_bucket_view),
             init_sync=bool(init_sync),
             init_sync_buffers=syncs_buffers,
         )
         device = arguments.device_of(module, device_ids, output_device)
         optimizers = arguments.optimizer_list(optimizer, module)
-        peers = Peers(arguments.group_of(process_group, device_mesh), device, timeout_seconds(timeout))
+        peers = Peers(
+            arguments.group_of(process_group, device_mesh), device, timeout_seconds(timeout)
+        )
         validation.require_wrappable(module, peers)
         torch_compat.construct_ddp(
             self,
@@ -117,7 +126,7 @@ class DistributedDataParallel(TorchDDP):
             output_device=output_device,
             dim=dim,
             process_group=None if device_mesh else peers.group or torch_compat.group_of_one(),
-            bucket_cap_mb=bucket_cap_mb,
+            bucket_cap_mb=options.bucket_cap_mb,
             find_unused_parameters=find_unused_parameters,
             gradient_as_bucket_view=gradient_as_bucket_view,
             static_graph=static_graph,
@@ -126,8 +135,6 @@ class DistributedDataParallel(TorchDDP):
             mixed_precision=mixed_precision,
             device_mesh=device_mesh,
             skip_all_reduce_unused_params=skip_all_reduce_unused_params,
-            bucket_cap_mb_list=bucket_cap_mb_list,
-            batched_grad_copy=batched_grad_copy,
         )
         coordinator = self._open(options, peers)
         for each in optimizers:
@@ -153,10 +160,14 @@ class DistributedDataParallel(TorchDDP):
         # torch.compile splits its graph by this, and refuses less than 1 MiB.
         self.bucket_bytes_cap = max(self.bucket_bytes_cap, 1 << 20)
         shards = options.shards and peers.size > 1
-        coordinator = sharded_model_to_share(self.module, options, peers.group) if peers.size > 1 else None
+        coordinator = (
+            sharded_model_to_share(self.module, options, peers.group) if peers.size > 1 else None
+        )
         if coordinator is None:
             kind = AveragingCoordinator if options.averaging else Coordinator
-            coordinator = (ShardedCoordinator if shards else kind)(self.module, self.device, options, peers)
+            coordinator = (ShardedCoordinator if shards else kind)(
+                self.module, self.device, options, peers
+            )
             coordinator.start(why_torchs or torch_compat.why_ddp_needs_its_reducer(self))
         elif options.init_sync:
             coordinator.broadcast_model()
@@ -214,7 +225,9 @@ class DistributedDataParallel(TorchDDP):
             return super()._pre_forward(*inputs, **kwargs)
         if is_first_run:
             self._sync_buffers_and_join(synchronises)
-        return torch_compat.move_inputs(self, inputs, kwargs) if self.device_ids else (inputs, kwargs)
+        return (
+            torch_compat.move_inputs(self, inputs, kwargs) if self.device_ids else (inputs, kwargs)
+        )
 
     def _check_for_hand_over(self) -> None:
         coordinator = self._coordinator
@@ -313,11 +326,11 @@ class DistributedDataParallel(TorchDDP):
         Any other hook runs in torch's reducer. Call it on every rank.
         """
         stock = [compress for compress, known in _HOOKS.items() if known is hook]
-        if stock and self._coordinator and arguments.is_same_group(state, self.process_group):
-            if not self._uses_torchs_reducer:
-                self._coordinator.compress(stock[0])
-                self._options, self._has_comm_hook = self._coordinator.options, True
-                return
+        coordinator = None if self._uses_torchs_reducer else self._coordinator
+        if stock and coordinator and arguments.is_same_group(state, self.process_group):
+            coordinator.compress(stock[0])
+            self._options, self._has_comm_hook = coordinator.options, True
+            return
         if not self._uses_torchs_reducer:
             self._options = dataclasses.replace(self._options, compress=None)
             self._hand_over(f"it has the comm hook {getattr(hook, '__qualname__', hook)}")
@@ -337,25 +350,28 @@ class DistributedDataParallel(TorchDDP):
         state.pop("_compiled_call_impl", None)
         _originals[token := secrets.token_hex(8)] = self
         is_default = not dist.is_initialized() or self.process_group is dist.group.WORLD
-        return state | {"_pickled": (_PICKLE_VERSION, token, is_default)}
+        has_masters = state.pop("_options", self._options).master_weights
+        return state | {"_pickled": (_PICKLE_VERSION, token, is_default, has_masters)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Version 1, and any other version of torch, may lack some of DDP's attributes.
         torch_compat.construct_ddp(
             self, nn.ParameterList([torch.zeros(1)]), process_group=torch_compat.group_of_one()
         )
-        _, token, is_default = state.pop("_pickled", (1, "", True))
+        _, token, is_default, has_masters = state.pop("_pickled", (1, "", True, False))
+        self._options = Options(master_weights=has_masters)
         syncs_buffers = state.pop("broadcast_buffers", state.get("forward_sync_buffers"))
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in _NOT_COPIED})
         self.broadcast_buffers = syncs_buffers
         self._use_stand_ins()
+        vars(self).pop("_is_copy", None)
         if original := _originals.pop(token, None):
             self.process_group = original.process_group
             buffers = original._coordinator and original._coordinator.buffers
             if buffers and buffers.evaluations.service:
                 self._evaluations = buffers.evaluations, buffers.evaluations.name_a_copy()
         elif dist.is_initialized() and is_default:
-            self.process_group = dist.group.WORLD
+            self.process_group = dist.group.WORLD  # type: ignore[assignment]
         elif dist.is_initialized():  # on which of the new groups is not known
             self._is_closed = True
 

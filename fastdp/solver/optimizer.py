@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastdp import _C, torch_compat
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel.optim import rules
+from fastdp.parallel.update import rules
 from fastdp.solver import layer_rates
 from fastdp.solver.checkpoint.snapshot import History
 from fastdp.solver.config import SolverConfig
@@ -77,11 +77,17 @@ class SolverOptimizer(torch.optim.Optimizer):
             defaults,
         )
 
-    def step(self, closure: Any = None) -> Any:
-        """The engine passes the closure that runs its kernel."""
-        if closure is None:
-            raise TrainingError("the solver has been closed, so it can take no more steps.")
-        return closure()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            getattr(self, torch_compat.LIST_GROUP)(group)
+
+    def _init_group(self, group: dict[str, Any]) -> None:
+        """While it is fused, this gets only the parameters that the kernel has not updated."""
+        if any(parameter.grad is not None for parameter in group["params"]):
+            raise TrainingError(
+                "the solver's update cannot run: either the solver has been closed, or a parameter "
+                "is not a dense fp32, bf16 or fp16 tensor with a dense gradient."
+            )
 
     def set_schedule(self, rate: float, momentum: float) -> None:
         for group in self.param_groups:

@@ -14,7 +14,7 @@ from fastdp import files
 from fastdp.errors import InputError, TrainingError
 from fastdp.launch import torchrun
 from fastdp.messages import listed
-from fastdp.solver import caffe_net, checks, evaluation, loading, log_header
+from fastdp.solver import caffe_net, evaluation, loading, log_header, preconditions
 from fastdp.solver.checkpoint import archive, snapshot, weights
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.checks import check_trainable
@@ -54,7 +54,7 @@ class Solver:
         monitor: Mapping[str, Any] | None = None,
         **fuse_options: Any,
     ) -> None:
-        checks.check_arguments(config, net)
+        preconditions.check_arguments(config, net)
         if net is None:
             place = torchrun.rank_and_size(fuse_options.get("process_group"))
             net = loading.build(config, *place, device=None)
@@ -105,7 +105,7 @@ class Solver:
 
     def _connect(self, group: SolverGroup, fuse_options: dict[str, Any]) -> None:
         config, trainer = self._config, self._trainer
-        checks.check_same_config(group, config, self.iter)
+        preconditions.check_same_config(group, config, self.iter)
         options = self._with_defaults(group, fuse_options)
         group.on_rank_0(Call.START, self.iter, self._open_folders)
         # A script may well name the folder on rank 0 only.
@@ -123,10 +123,11 @@ class Solver:
         options = dict(fuse_options)
         if options.get("overlap") is None and not self._config.layer_wise_reduce:
             options["overlap"] = "none"
-        # All ranks take part in a snapshot, so sharding is safe. CPUs of one machine shard anyway.
+        options.setdefault("master_weights", True)
+        # All ranks take part in a snapshot, so sharding is safe. It is fastest within one machine.
         hosts = group.all_gather_object(Call.START, self.iter, socket.gethostname())
-        undecided = options.get("shard") is None and options.get("averaging") is None
-        if undecided and self._trainer.device.type == "cuda" and len(set(hosts)) == 1:
+        is_undecided = options.get("shard") is None and options.get("averaging") is None
+        if is_undecided and len(set(hosts)) == 1 and options.get("transport") != "gloo":
             options["shard"] = True
         return options
 
@@ -293,7 +294,7 @@ class Solver:
         self._unanswered += 1
         answers = (
             averager is None
-            or max(averager.steps[0] + 1, self._unanswered) >= averager.settings.every
+            or max(averager.steps_in_period + 1, self._unanswered) >= averager.settings.every
             or _divides(config.snapshot, self.iter + 1)
             or _divides(config.test_interval, self.iter + 1)
         )
@@ -312,7 +313,7 @@ class Solver:
 
     def _end_period(self, call: Call) -> None:
         trainer = self._trainer
-        if trainer.fused and trainer.averager and trainer.averager.steps[0]:
+        if trainer.fused and trainer.averager and trainer.averager.steps_in_period:
             self._connected().all_gather_scalars(call, self.iter)
             trainer.fused.average()
 

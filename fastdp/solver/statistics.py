@@ -10,7 +10,7 @@ from torch import nn
 from fastdp.errors import InputError
 from fastdp.messages import listed
 from fastdp.monitor.monitor import Monitor
-from fastdp.parallel.wrapper import FusedDataParallel
+from fastdp.parallel.wrapper import DistributedDataParallel
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.config.fields import field_types
 from fastdp.solver.feed import Feed
@@ -20,7 +20,7 @@ _OPTIONS = ("interval", "norms", "destinations")
 
 
 class _NetMonitor(Monitor):
-    def _named_model(self, model: FusedDataParallel) -> nn.Module:
+    def _named_model(self, model: DistributedDataParallel) -> nn.Module:
         return model.module.get_submodule("model")  # inside the Objective
 
 
@@ -39,7 +39,9 @@ class Statistics:
         self._options: dict[str, Any] = dict(options or {})
         self._monitor: Monitor | None = None
 
-    def start(self, model: FusedDataParallel | None, config: SolverConfig, iteration: int) -> None:
+    def start(
+        self, model: DistributedDataParallel | None, config: SolverConfig, iteration: int
+    ) -> None:
         """Collective."""
         if self.wanted and model is not None and not self._monitor:
             settings = {name: getattr(config, name) for name in field_types()}

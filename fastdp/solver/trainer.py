@@ -8,8 +8,8 @@ import torch
 
 from fastdp.errors import InputError
 from fastdp.netfile.batches import Batches
-from fastdp.parallel.averaging.averager import Averager
-from fastdp.parallel.wrapper import FusedDataParallel, fuse
+from fastdp.parallel.averaging.coordinator import AveragingCoordinator
+from fastdp.parallel.wrapper import DistributedDataParallel, coordinator_of, fuse
 from fastdp.solver import layer_rates, randomness
 from fastdp.solver.checkpoint import weights
 from fastdp.solver.checkpoint.snapshot import History, Snapshot
@@ -36,8 +36,8 @@ class Trainer:
         self.device = device_of(net)
         self.objective = Objective(net, self.device)
         self.layers = Layers(net.model)
-        self.fused: FusedDataParallel | None = None
-        self.averager: Averager | None = None
+        self.fused: DistributedDataParallel | None = None
+        self.averager: AveragingCoordinator | None = None
         self.iteration = 0
         self.rate = 0.0
         self._drops = 0
@@ -52,15 +52,15 @@ class Trainer:
         # torch would round it to the weights' dtype if it were loaded before `fuse`.
         self._waiting_history: History = {}
 
-    def fuse(self, **options: Any) -> FusedDataParallel:
+    def fuse(self, **options: Any) -> DistributedDataParallel:
         if options.get("overlap") == "update" and layer_rates.are_on(self._config):
             raise InputError(
                 'LARS and LARC need whole gradients\' norms, so they cannot use overlap="update". '
                 "Leave overlap out."
             )
         self.fused = fuse(self.objective, self.optimizer, **options)
-        assert self.fused._coordinator is not None
-        self.averager = self.fused._coordinator.averager
+        if isinstance(coordinator := coordinator_of(self.fused), AveragingCoordinator):
+            self.averager = coordinator
         self._has_own_buffers = not options.get("forward_sync_buffers", True)
         if self._waiting_history:
             self.optimizer.load_history(self._waiting_history)
@@ -95,10 +95,9 @@ class Trainer:
         return reading.value(), outputs
 
     def update(self) -> None:
-        assert self.fused is not None and self.fused._coordinator is not None
         factors, parameters = self.optimizer.factors, [*self.optimizer.parameters.values()]
         if factors is not None:  # first, so that one exchange serves all the norms
-            weight_norms = self.fused._coordinator.weight_norms(parameters)
+            weight_norms = coordinator_of(self.fused).weight_norms(parameters)
         if self._config.clip_gradients >= 0:
             # Caffe's limit is on the sum over the passes, and `.grad` is their mean.
             self.optimizer.clip(self._config.clip_gradients / self._config.iter_size)
@@ -110,9 +109,8 @@ class Trainer:
         self.iteration += 1
 
     def align_buffers(self) -> None:
-        """Local: takes rank 0's buffers, as the wrapper would before a forward pass."""
-        if self.fused and self.fused._coordinator:
-            self.fused._coordinator.align_buffers()
+        """Collective: takes rank 0's buffers, as the wrapper would before a forward pass."""
+        coordinator_of(self.fused).broadcast_buffers()
 
     def peek_at_loss(self) -> float:
         """The loss on the next batch. Data, buffers and generators stay as they were."""
@@ -135,7 +133,7 @@ class Trainer:
             "data": self.feed.position(),
             "buffers": {name: buffer.cpu() for name, buffer in buffers},
         }
-        if self.averager and self._has_own_history and self.averager.backend.ranks.rank:
+        if self.averager and self._has_own_history and self.averager.peers.rank:
             state["history"] = {
                 name: {key: tensor.cpu() for key, tensor in entry.items()}
                 for name, entry in self.optimizer.history().items()

@@ -94,6 +94,10 @@ class AveragingCoordinator(Coordinator):
             if period.steps >= self.settings.every:
                 self._average([period])
 
+    @property
+    def steps_in_period(self) -> int:
+        return max((period.steps for period in self._periods), default=0)
+
     def restart(self) -> None:
         """Begins a new period, after every rank has loaded the same weights."""
         for period in self._periods:
@@ -184,10 +188,14 @@ class AveragingCoordinator(Coordinator):
         optimizer = alive.get(due[0].number) if len(due) == 1 else None
         update = update_of(optimizer) if optimizer else None
         with self._phase("waiting"):
-            allreduce.barrier(*update.settings(update.optimizer.param_groups) if update else ([], []))
+            allreduce.barrier(
+                *update.settings(update.optimizer.param_groups) if update else ([], [])
+            )
         steps = [f"{period.steps} steps of optimizer {period.number}" for period in due]
         is_only = [period.number for period in due] == [0]
-        self.peers.require_same([f"{due[0].steps} steps" if is_only else ", ".join(steps)], _other_steps)
+        self.peers.require_same(
+            [f"{due[0].steps} steps" if is_only else ", ".join(steps)], _other_steps
+        )
         everywhere = set(alive).intersection(*self.peers.all_gather_json(list(alive)))
         for period in self._periods:
             if period.number not in everywhere:
@@ -264,7 +272,7 @@ class AveragingCoordinator(Coordinator):
     def close(self) -> None:
         """Collective, unless a period has just ended."""
         try:
-            if any(period.steps for period in self._periods):
+            if self.steps_in_period:
                 self.end_period()
         except FastdpError as error:
             messages.warn(f"close() could not recover everything: {error}")

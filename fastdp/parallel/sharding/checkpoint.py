@@ -1,7 +1,8 @@
 """Describes a rank's piece of a tensor to torch.distributed.checkpoint, which wants blocks.
 
 A piece is a run of elements in memory order. It makes one block for a vector, and at most two more
-for each further dimension. torch's classes are imported late, since their package is slow to import.
+for each further dimension. torch's classes are imported late, since their package is slow to
+import.
 """
 
 import math
@@ -23,7 +24,7 @@ class Block(NamedTuple):
 
 
 def _ranges(shape: Sequence[int], start: int, end: int) -> Iterator[list[tuple[int, int]]]:
-    """Elements `start` to `end` of a contiguous array, as an offset and a size in each dimension."""
+    """Elements `start` to `end` of a contiguous array, as an offset and a size by dimension."""
     if not shape:
         yield from [[]] * (end - start)
         return

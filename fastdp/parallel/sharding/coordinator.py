@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from fastdp import _C, messages, torch_compat
 from fastdp.errors import FastdpError, InputError, TrainingError
-from fastdp.parallel import open_models, validation
+from fastdp.parallel import validation
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.backward import weakly
 from fastdp.parallel.coordinator import Adoption, Coordinator, models_over
@@ -184,11 +185,9 @@ class ShardedCoordinator(Coordinator):
     def _begin_reduction(self, plan: Plan, overlaps: bool) -> None:
         assert isinstance(plan, ShardedPlan)
         plan.wait_for_weights()
-        if self.options.overlap in (None, "forward") and self._reductions and not overlaps:
-            if why := self._why_no_overlap():
-                self.notices.log(
-                    f"each rank holds a whole gradient until backward() ends, because {why}."
-                )
+        is_ours_to_choose = self.options.overlap in (None, "forward") and self._reductions
+        if is_ours_to_choose and (why := self._why_no_overlap()):
+            self.notices.log(f"each rank holds a whole gradient during backward(), because {why}.")
         if self.options.overlap == "update" and plan.splits and torch_compat.in_backward():
             self._begin_early_update(plan)
         else:
@@ -333,7 +332,9 @@ class ShardedCoordinator(Coordinator):
         self.backend.follow_torch_threads()
         if self._needs_new_plan(self.plan, is_in_forward=False):
             self.replan()
-        if self._next.has_local_gradients and any(map(self._is_local, parameters_of(update.optimizer))):
+        if self._next.has_local_gradients and any(
+            map(self._is_local, parameters_of(update.optimizer))
+        ):
             raise TrainingError(
                 "optimizer.step() came after a backward() whose gradients were not averaged, which "
                 "sharding does not allow. Call the wrapper and not its .module, and run the last "
@@ -344,7 +345,9 @@ class ShardedCoordinator(Coordinator):
 
     def _is_local(self, parameter: Tensor) -> bool:
         grad = parameter.grad
-        is_lazy = isinstance(grad, ShardedTensor) and getattr(grad.sharded_value, "addend", None) is None
+        is_lazy = (
+            isinstance(grad, ShardedTensor) and getattr(grad.sharded_value, "addend", None) is None
+        )
         return self.shards(parameter) and grad is not None and not is_lazy
 
     def _note_step(self, update: Update) -> None:
@@ -434,7 +437,8 @@ def _overlaps(parameters: Sequence[ParameterInfo], buffers: dict[str, Tensor]) -
 def sharded_model_to_share(module: nn.Module, options: Options, group: Any) -> Coordinator | None:
     """Collective: a sharded parameter can have one coordinator, and that any number of wrappers.
 
-    A script never closes DDP, so one whose wrappers are gone, but not its optimizers, is closed here.
+    A script never closes DDP, so one whose wrappers are gone, but not its optimizers, is closed
+    here.
     """
     if not any(options.shards or isinstance(m, ShardedCoordinator) for m in models_over(module)):
         return None
@@ -457,13 +461,14 @@ def sharded_model_to_share(module: nn.Module, options: Options, group: Any) -> C
 @torch_compat.never_compiled  # it sees modules that are only half built
 def _refuse_ddp_on_top(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     is_torchs = isinstance(parent, TorchDDP) and not hasattr(type(parent), "stats")
-    if is_torchs and child is not None and not open_models.awaited:
-        if any(isinstance(model, ShardedCoordinator) for model in models_over(child)):
-            raise InputError(
-                "these parameters are sharded, and DistributedDataParallel would average them "
-                "again. Use fuse() in place of DDP. Libraries that wrap the model themselves "
-                "(accelerate, Trainer, Lightning) need the plain model, and fastdp.install()."
-            )
+    if not is_torchs or child is None or "FASTDP_INSTALL" in os.environ:  # then it becomes ours
+        return
+    if any(isinstance(model, ShardedCoordinator) for model in models_over(child)):
+        raise InputError(
+            "these parameters are sharded, and DistributedDataParallel would average them "
+            "again. Use fuse() in place of DDP. Libraries that wrap the model themselves "
+            "(accelerate, Trainer, Lightning) need the plain model, and fastdp.install()."
+        )
 
 
 @functools.cache

@@ -30,6 +30,9 @@ class ShardedUpdate(FusedUpdate):
         self.needs_kernel = True
         self.model = model
         self.number = 0
+        # As of the latest list of members.
+        self._groups_watch = Contents([])
+        self._keys: list[tuple[str, ...]] = []
         self.forget_plan()
 
     def forget_plan(self) -> None:
@@ -41,7 +44,10 @@ class ShardedUpdate(FusedUpdate):
     def _follow_script(self, plan: ShardedPlan) -> _C.ShardedUpdateList:
         """Catches up with changes to the groups and to the state."""
         groups = self.optimizer.param_groups
-        lists, keys = [group["params"] for group in groups], list(map(self.rule.state_names, groups))
+        lists, keys = (
+            [group["params"] for group in groups],
+            list(map(self.rule.state_names, groups)),
+        )
         if self._updates is None or self._groups_watch.changed(lists) or keys != self._keys:
             self._groups_watch, self._keys, self._state_watch = Contents(lists), keys, None
             self._updates = self._list_members(plan, lists)

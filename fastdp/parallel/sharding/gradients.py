@@ -78,7 +78,7 @@ class GradientShards(Shards):
         return norms[self.indices(tuple(map(_index_of, values)))]
 
     def weight_norms(self) -> Tensor:
-        """By parameter, for the sharded ones. The same exchange brings the gradients', for later."""
+        """By parameter, for the sharded ones. The same exchange brings the gradients' too."""
         self._squares, squares = self._sum_squares(of_weights=True)
         return squares.sqrt().float()
 

@@ -137,7 +137,7 @@ class SplitUpdate(OwnUpdate):
     def _hide(self, hidden: set[int]) -> None:
         for group in self.optimizer.param_groups:
             shown = [id(parameter) not in hidden for parameter in group["params"]]
-            lists = {key: group[key] for key in ("params", "param_names") if key in group}
+            lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
             self._lists.append((group, lists))
             group.update({key: list(compress(items, shown)) for key, items in lists.items()})
 
@@ -199,7 +199,7 @@ class SplitUpdate(OwnUpdate):
                 value = StateValue(shards, name, like, device, info.parameter)
                 tensor = ShardedTensor.of(value)
             value.keep_piece(next(pieces, None), (Piece(owner, 0, value.like.numel()),))
-            assert tensor is not None
+            assert isinstance(tensor, Tensor)
             return tensor
 
         return _build(description, tensor_for)

@@ -1,10 +1,10 @@
 """overlap="forward": `step()` returns before the weights are gathered, and their first use waits.
 
 While a bucket is pending, each of its parameters has a subclass as its `__class__`. Whatever torch
-is asked to do with one goes to that class's `__torch_function__`, which waits for the bucket and then
-makes the call. A module also waits for its own parameters before it runs. A few calls ask neither, so
-meanwhile the parameter has no memory, and they raise. A weight that the script has another tensor
-over cannot be guarded like that, so `step()` waits for it.
+is asked to do with one goes to that class's `__torch_function__`, which waits for the bucket and
+then makes the call. A module also waits for its own parameters before it runs. A few calls ask
+neither, so meanwhile the parameter has no memory, and they raise. A weight that the script has
+another tensor over cannot be guarded like that, so `step()` waits for it.
 """
 
 import functools

@@ -113,7 +113,7 @@ class StateShards(Shards):
 
     def move(self, pieces_for: Callable[["StateValue"], Sequence[Piece] | None]) -> None:
         """Collective: gives each value these pieces, or makes it whole for None."""
-        moves = []
+        moves: list[tuple[StateValue, Sequence[Piece] | None, Tensor]] = []
         for value in self._common_values():
             pieces = pieces_for(value)
             if pieces is None:

@@ -35,7 +35,9 @@ class CollectiveStep:
 
     def add(self, updates: _C.ShardedUpdateList, bind: Bind, skips_consumed: bool = False) -> None:
         touched = self.plan.shards.touched
-        self.updated = updates.add_updates(self.native, skips_consumed, touched, self._resolve, bind)
+        self.updated = updates.add_updates(
+            self.native, skips_consumed, touched, self._resolve, bind
+        )
 
     def _resolve(self, index: int) -> int:
         if (gradient := self.plan.gradient_for_step(index)) is None:

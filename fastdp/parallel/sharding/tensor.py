@@ -1,7 +1,7 @@
 """The tensor that stands for a sharded gradient in `.grad`, or for sharded state in an optimizer.
 
-It has no memory, and is always current. A view of it is another such tensor. An operation that reads
-it gathers a temporary copy, and one that writes to it then has each rank store its own piece.
+It has no memory, and is always current. A view of it is another such tensor. An operation that
+reads it gathers a temporary copy, and one that writes to it then has each rank store its own piece.
 """
 
 import abc
@@ -112,7 +112,12 @@ class ShardedTensor(Tensor):
             tensor: ShardedTensor = torch_compat.make_wrapper_subclass(
                 ShardedTensor, *form, dtype=like.dtype, device=value.device
             )
-        is_whole = (*form, like.dtype) == (value.like.shape, value.like.stride(), 0, value.like.dtype)
+        is_whole = (*form, like.dtype) == (
+            value.like.shape,
+            value.like.stride(),
+            0,
+            value.like.dtype,
+        )
         tensor.sharded_value, tensor.whole_value = value, value if is_whole else None
         tensor.original = None
         return tensor
@@ -161,7 +166,7 @@ class ShardedTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(whole(self))
 
     def __format__(self, format_spec: str) -> str:
@@ -244,10 +249,9 @@ def _edit_pieces(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     targets = [args[0]] if isinstance(args[0], Tensor) else args[0]
     values: list[Any] = [getattr(target, "whole_value", None) for target in targets]
     others = torch_compat.tree_leaves((args[1:], kwargs))
-    if (
-        not all(value and value.is_in_shards and value.shards is values[0].shards for value in values)
-        or any(isinstance(o, Tensor) and (o.dim() or type(o) is not Tensor) for o in others)
-    ):
+    if not all(
+        value and value.is_in_shards and value.shards is values[0].shards for value in values
+    ) or any(isinstance(o, Tensor) and (o.dim() or type(o) is not Tensor) for o in others):
         return False
     numbers = [other.item() if isinstance(other, Tensor) else other for other in others]
     with values[0].shards.writing((str(op), numbers, [value.name for value in values])):

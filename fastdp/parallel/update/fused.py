@@ -103,7 +103,9 @@ class FusedUpdate(Update):
         if scale is not None:
             grads = [p.grad for p in parameters_of(self.optimizer) if p.grad is not None]
             for device in {grad.device for grad in grads}:
-                torch_compat.foreach_div_([g for g in grads if g.device == device], scale.to(device))
+                torch_compat.foreach_div_(
+                    [g for g in grads if g.device == device], scale.to(device)
+                )
             attributes["grad_scale"] = None
         return True
 
@@ -117,7 +119,9 @@ class FusedUpdate(Update):
         left: Parameters = {}
         for number, (group, parameters) in enumerate(zip(groups, members, strict=True)):
             keys = rule.state_names(group)
-            for p in updates.add_group(number, parameters, keys, rule.saves_step, self.master_weights):
+            for p in updates.add_group(
+                number, parameters, keys, rule.saves_step, self.master_weights
+            ):
                 if why := self._why_not_in_kernel(p, keys, device):
                     left.setdefault(id(group), []).append(p)
                     self._note_not_fused(why)
@@ -183,7 +187,7 @@ class FusedUpdate(Update):
     def array_dtypes(
         self, parameter: Tensor, entry: Entry, keys: tuple[str, ...]
     ) -> dict[str, torch.dtype]:
-        """A new master is zero, which is enough: a weight wins over a master that it differs from."""
+        """A new master may be zero, since a weight wins over a master that it differs from."""
         if self.has_master(parameter, entry):
             return dict.fromkeys((*keys, MASTER), torch.float32)
         return dict.fromkeys(keys, parameter.dtype)

@@ -83,7 +83,9 @@ def _patch_planner(planner_class: Any) -> None:
     set_up = planner_class.set_up_planner
 
     @functools.wraps(set_up)
-    def set_up_planner(self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kw: Any) -> Any:
+    def set_up_planner(
+        self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kw: Any
+    ) -> Any:
         if metadata is not None:
             _match_masters(state_dict, metadata.state_dict_metadata, [])
         return set_up(self, state_dict, metadata, *args, **kw)
