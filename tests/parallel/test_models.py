@@ -14,7 +14,6 @@ from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 import fastdp
-from fastdp.torch_compat import CAN_MOVE_STORAGE
 from tests.ranks import run
 from tests.twins import (
     SETTINGS,
@@ -276,11 +275,7 @@ IDIOMS = [
 @settings()
 @pytest.mark.parametrize("script", IDIOMS)
 def test_as_under_ddp(setting, script):
-    if script is swapped_data and setting.shard and not CAN_MOVE_STORAGE:
-        with pytest.raises(AssertionError, match="Keep a clone"):
-            compare(script, setting)
-    else:
-        compare(script, setting)
+    compare(script, setting)
 
 
 @settings()

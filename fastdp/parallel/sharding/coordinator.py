@@ -362,14 +362,14 @@ class ShardedCoordinator(Coordinator):
         if not (isinstance(update, ShardedUpdate | SplitUpdate) and self.plan and self.plan.splits):
             super()._note_step(update)
 
-    def consolidate(self, optimizer: Optimizer, to: int) -> None:
-        """`to` is a rank of the default group, as it is for ZeroRedundancyOptimizer."""
-        assert self.peers.group is not None
-        rank = torch.distributed.get_group_rank(self.peers.group, to)
-        if not 0 <= rank < self.peers.size:
-            raise InputError(f"to is {to!r}. Pass a rank below {self.peers.size}.")
+    def consolidate(self, optimizer: Optimizer, to: int | None) -> None:
+        """As in ZeRO, `to` is a rank of the default group. None is our first."""
+        ranks = torch.distributed.get_process_group_ranks(self.peers.group)
+        if to is not None and to not in ranks:
+            raise InputError(f"to is {to!r}. Pass one of the model's ranks: {ranks}.")
         if self._uneven_scale is None:
-            self.state.consolidate(values_in(optimizer.state.values(), self.state), rank)
+            values = values_in(optimizer.state.values(), self.state)
+            self.state.consolidate(values, 0 if to is None else ranks.index(to))
 
     def weight_norms(self, parameters: Sequence[Tensor]) -> Tensor:
         if not (self.plan and self.plan.splits):

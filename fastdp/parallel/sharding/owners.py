@@ -220,7 +220,7 @@ class SplitUpdate(OwnUpdate):
         step.plan.engine.fail(reason)
         raise TrainingError(reason)
 
-    def consolidate_state_dict(self, to: int = 0) -> None:
+    def consolidate_state_dict(self, to: int | None = None) -> None:
         """Call on every rank. Until the next step, rank `to` then has a copy of the whole state."""
         self.model.consolidate(self.optimizer, to)
 

@@ -6,6 +6,7 @@ So between two such operations, a rank may ask the others' side channels without
 """
 
 import contextlib
+import functools
 import os
 import weakref
 from collections import defaultdict
@@ -32,13 +33,10 @@ class Piece(NamedTuple):
     length: int
 
 
-class _Provider(dict[int, Tensor]):
-    """This rank's pieces, by their value's number."""
-
-    def __call__(self, wanted: list[list[int]]) -> list[Tensor]:
-        """On the side channel's thread. One that we no longer have comes back empty."""
-        nothing = torch.empty(0, device="cpu")
-        return [self.get(number, nothing)[start:end] for number, start, end in wanted]
+def _provide(pieces: dict[int, Tensor], wanted: list[list[int]]) -> list[Tensor]:
+    """On the side channel's thread. One that we no longer have comes back empty."""
+    nothing = torch.empty(0, device="cpu")
+    return [pieces.get(number, nothing)[start:end] for number, start, end in wanted]
 
 
 class StateShards(Shards):
@@ -47,7 +45,7 @@ class StateShards(Shards):
     def __init__(self, peers: Peers, device: torch.device) -> None:
         super().__init__(device)
         self.peers = peers
-        self.pieces = _Provider()
+        self.pieces: dict[int, Tensor] = {}  # this rank's, by their value's number
         self.values: weakref.WeakValueDictionary[int, StateValue] = weakref.WeakValueDictionary()
         self.made = 0  # the same on every rank
         self.is_changing = False
@@ -57,7 +55,7 @@ class StateShards(Shards):
         self._kept: dict[int, Tensor] = {}
         self._bytes_used = 0  # of the latest fetch
         self._has_freed_much = False
-        self._service = peers.serve(self.pieces, "optimizer state")
+        self._service = peers.serve(functools.partial(_provide, self.pieces), "optimizer state")
         if self._service is None and peers.rank == 0:
             log.warning(
                 "One rank alone cannot read the sharded optimizer state. Save on every rank, or "

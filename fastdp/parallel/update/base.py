@@ -112,7 +112,7 @@ class Update:
 
     # Saving and loading
 
-    def consolidate_state_dict(self, to: int = 0) -> None:
+    def consolidate_state_dict(self, to: int | None = None) -> None:
         """As ZeroRedundancyOptimizer's. Without sharding, every rank has all the state already."""
 
     def _before_save(self, _: Optimizer) -> None:

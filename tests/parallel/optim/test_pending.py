@@ -14,10 +14,9 @@ from torch import nn
 from torch.utils.dlpack import to_dlpack
 
 import fastdp
-from fastdp.parallel.optim import pending
+from fastdp.parallel.sharding import pending
 from fastdp.parallel.peers import peers
 from fastdp.tensors import bytes_of
-from fastdp.torch_compat import CAN_MOVE_STORAGE
 from tests.cuda import simulation
 from tests.parallel import test_join, test_models
 from tests.parallel.gradients import test_aliases, test_gradients
@@ -146,7 +145,7 @@ def test_every_use_of_a_weight_waits(setting):
     ids=["gradients", "models", "optimizers"],
 )
 def test_every_idiom(setting, module):
-    scripts = [s for s in module.IDIOMS if CAN_MOVE_STORAGE or s is not test_models.swapped_data]
+    scripts = module.IDIOMS
     compare_all(scripts, setting, prepare=delay_gathers, overlap="forward")
 
 
