@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 PYTEST := $(BIN)/python -m pytest -q
-IN_PARALLEL := -n 3 --dist worksteal
+IN_PARALLEL := -n 3 --dist loadgroup
 CAN_SIMULATE := $(BIN)/python -c \
 	'import torch, fastdp._C as C; raise SystemExit(not (torch.version.cuda and C.cuda_build()))'
 

@@ -1,10 +1,13 @@
 """Runs one training script twice on the same ranks, under DDP and under fastdp, and compares."""
 
 import gc
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -12,6 +15,8 @@ import fastdp
 from fastdp.parallel.wrapper import coordinator_of
 from tests.cuda.toolkit import needs_gpu
 from tests.ranks import run
+
+_known_outcomes = {}
 
 
 @dataclass(frozen=True)
@@ -138,24 +143,61 @@ def compare(script, setting, *args, world_size=2, **options):
         assert_close(other, first, tolerance=0)
 
 
-def _each(rank, world_size, scripts, setting, options, prepare):
+def _each(rank, world_size, scripts, setting, options, prepare, folder):
+    """Leaves a file for each script that has passed. A failure leaves the ranks out of step."""
     prepare()
-    results = []
-    for script in scripts:
+    for position, script in scripts:
         gc.collect()  # an earlier model on the same group would change the default overlap
-        try:
-            results.append(_both(rank, world_size, script, setting, (), options))
-        except BaseException as error:
-            raise AssertionError(f"in {getattr(script, '__name__', script)}") from error
-    return results
+        ours = _both(rank, world_size, script, setting, (), options)
+        torch.save(ours, Path(folder, f"{position}-{rank}.part"))
+        Path(folder, f"{position}-{rank}.part").rename(Path(folder, f"{position}-{rank}"))
+        dist.barrier()
+
+
+def _outcomes(scripts, setting, world_size, prepare, options):
+    """For each script, None or its error. After a failure, the rest get new ranks."""
+    outcomes, waiting = {}, list(enumerate(scripts))
+    while waiting:
+        with tempfile.TemporaryDirectory() as folder:
+            failure = None
+            try:
+                arguments = waiting, setting, options, prepare, folder
+                run(_each, world_size, *arguments, device=setting.device)
+            except AssertionError as error:
+                failure = error
+            while waiting:
+                position, _ = waiting.pop(0)
+                files = [Path(folder, f"{position}-{rank}") for rank in range(world_size)]
+                if not all(file.exists() for file in files):
+                    outcomes[position] = failure
+                    break
+                outcomes[position] = _unequal([torch.load(f, weights_only=False) for f in files])
+    return outcomes
+
+
+def _unequal(results):
+    try:
+        for other in results[1:]:
+            assert_close(other, results[0], tolerance=0)
+    except AssertionError as error:
+        return error
+    return None
+
+
+def compare_each(scripts, setting, script, world_size=2, prepare=int, **options):
+    """Like `compare` for `script`, but the first call runs all of `scripts` in one set of ranks."""
+    key = id(scripts), setting, world_size, prepare, repr(options)
+    if key not in _known_outcomes:
+        _known_outcomes[key] = scripts, _outcomes(scripts, setting, world_size, prepare, options)
+    if error := _known_outcomes[key][1][scripts.index(script)]:
+        raise error
 
 
 def compare_all(scripts, setting, world_size=2, prepare=int, **options):
-    """Like `compare`, for many scripts in one set of ranks. Each rank calls `prepare` first."""
-    arguments = scripts, setting, options, prepare
-    first, *others = run(_each, world_size, *arguments, device=setting.device)
-    for other in others:
-        assert_close(other, first, tolerance=0)
+    """For scripts that are one case, such as the seeds of a random one."""
+    for position, error in _outcomes(scripts, setting, world_size, prepare, options).items():
+        if error:
+            raise AssertionError(f"in {scripts[position]}") from error
 
 
 def _fused(rank, world_size, script, setting, args, options):
