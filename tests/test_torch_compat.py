@@ -1,5 +1,6 @@
 """What fastdp assumes of torch's private names. `make test-oldest-torch` runs this on torch 2.9."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -37,9 +38,7 @@ def test_references_are_counted():
     view = tensor[1:]
     assert (torch_compat.tensor_use_count(tensor), storage_users(tensor)) == (2, 3)
     view.zero_()
-    assert (
-        torch_compat.version_of(tensor) == torch_compat.VERSION_GETTER.__self__.__get__(view) == 1
-    )
+    assert torch_compat.VERSION_GETTER(tensor) == 1
 
 
 def test_step_hooks_can_be_seen_and_put_first():
@@ -54,7 +53,7 @@ def test_step_hooks_can_be_seen_and_put_first():
     optimizer.step()
     assert seen == [1, "later"] and torch_compat.has_step_hooks(optimizer)
     assert len({torch_compat.without_step_hooks(c.step) for c in (Same, torch.optim.SGD)}) == 1
-    assert all(hasattr(torch.optim.AdamW, name) for name in torch_compat.STEP_HELPERS)
+    assert all(hasattr(c, torch_compat.LIST_GROUP) for c in (Same, torch.optim.AdamW))
     assert getattr(Same([torch.ones(1)], fused=True), torch_compat.HANDLES_GRAD_SCALER)
 
 
@@ -70,3 +69,27 @@ def test_a_compiled_caller_can_be_told_from_a_plain_one():
     assert seen == [False, True]
     modules = nn.Identity(), torch.compile(nn.Identity(), backend="eager")
     assert [torch_compat.is_compiled(module) for module in modules] == [False, True]
+
+
+def test_swapping_contents_keeps_the_object_and_its_hooks():
+    weight, seen = nn.Parameter(torch.ones(2, dtype=torch.bfloat16)), []
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_hook(lambda *_: seen.append("hook"))
+    other = torch.zeros(2)
+    for dtype in (torch.float32, torch.bfloat16):
+        torch_compat.swap_tensor_contents(weight, other)
+        assert (type(weight), weight.dtype) == (nn.Parameter, dtype)
+    weight.sum().backward()
+    assert seen == ["hook"]
+
+
+def test_a_tensor_without_memory_raises_our_message():
+    tensor = torch.ones(2)
+    torch_compat.make_reads_raise(tensor, "ours")
+    with pytest.raises(RuntimeError, match="ours"):
+        tensor.sum()
+
+
+def test_ddp_has_the_methods_that_the_wrapper_overrides():
+    overridden = torch_compat.MAKE_REDUCER, "_pre_forward", "_post_forward"
+    assert all(hasattr(nn.parallel.DistributedDataParallel, name) for name in overridden)

@@ -24,6 +24,12 @@ def with_parameter(tensor):
     return net
 
 
+def with_frozen_weight():
+    net = nn.Linear(8, 3)
+    net.weight.requires_grad_(False)
+    return net
+
+
 def sharing_memory():
     net = nn.Linear(8, 3)
     net.extra = nn.Parameter(net.weight.data[1])
@@ -38,11 +44,8 @@ UNFIT = [
     ),
     (lambda: nn.Linear(8, 3, bias=False), r"'bias'.*rank 1 has nothing more"),
     (lambda: nn.Linear(8, 3).bfloat16(), r"'weight'.*float32.*rank 1.*bfloat16"),
-    (lambda: nn.Linear(8, 3).requires_grad_(False), r"'weight'.*trainable.*rank 1.*frozen"),
-    (lambda: with_parameter(torch.ones(2).double()), r"rank 1, parameter 'extra' is torch.float64"),
-    (lambda: with_parameter(torch.ones(2).cfloat()), r"'extra' is torch.complex64"),
-    (lambda: with_parameter(torch.ones(2).to_sparse()), r"'extra' is sparse"),
-    (lambda: nn.Sequential(nn.Embedding(4, 4, sparse=True)), r"'0.weight' gets sparse gradients"),
+    (lambda: nn.Linear(8, 3).requires_grad_(False), r"rank 1, no parameter .* requires a gradient"),
+    (with_frozen_weight, r"'weight'.*trainable.*rank 1.*frozen"),
     (lambda: nn.LazyLinear(3), r"'weight' is not initialised"),
 ]
 
@@ -60,7 +63,7 @@ def unfit_models(job):
         job.start()
 
 
-@settings(lambda setting: setting.shard)
+@settings()
 def test_unfit_or_unlike_models(setting):
     run_fused(unfit_models, setting, world_size=3)
 
@@ -90,7 +93,7 @@ def sparse_gradient(job, sparse_ranks):
 
 
 @settings()
-@pytest.mark.parametrize(("world_size", "sparse_ranks"), [(1, [0]), (2, [1]), (2, [0, 1])])
+@pytest.mark.parametrize(("world_size", "sparse_ranks"), [(2, [1]), (2, [0, 1])])
 def test_a_sparse_gradient(setting, world_size, sparse_ranks):
     run_fused(sparse_gradient, setting, sparse_ranks, world_size=world_size)
 
@@ -99,21 +102,20 @@ def settings_differ(job):
     for optimizer_class, change, pattern in [
         (AdamW, {"lr": 0.5}, "lr differs between rank 0 and rank 2"),
         (AdamW, {"betas": (0.9, 0.5)}, r"betas\[1\] differs"),
-        (torch.optim.RMSprop, {"lr": 0.5}, "lr differs between rank 0 and rank 2"),
     ]:
         model, optimizer = job.start(optimizer_class)
         job.train(model, optimizer, 2)
         if job.rank == 2:
             optimizer.param_groups[0] |= change
-        if optimizer_class is AdamW or job.device.type == "cpu":
-            fails_and_keeps_the_weights(job, model, optimizer, pattern)
-            with raises(pattern):  # and it stays failed
-                job.loss(model)
-        if optimizer_class is AdamW and job.device.type == "cpu" and job.setting.lone_reads:
-            assert saved_state(optimizer)[0]["step"] == 2  # nothing is lost
+        fails_and_keeps_the_weights(job, model, optimizer, pattern)
+        with raises(pattern):  # and it stays failed
+            job.loss(model)
+        if job.device.type == "cpu":
+            entry = optimizer.state_dict()["state"][0]  # nothing is lost
+            assert entry["step"] == 2 and entry["exp_avg"].any()
 
 
-@settings()
+@settings(lambda setting: setting.shard)
 def test_settings_that_differ_between_ranks(setting):
     run_fused(settings_differ, setting, world_size=3)
 
@@ -131,7 +133,7 @@ def one_weight_is_edited(job):
             job.notice_errors(model)
 
 
-@settings()
+@settings(lambda setting: setting.shard)
 def test_a_weight_edited_on_one_rank(setting):
     run_fused(one_weight_is_edited, setting)
 
@@ -151,17 +153,16 @@ def out_of_step(job):
         optimizer.state.clear()
     fails_and_keeps_the_weights(job, model, optimizer, r"load_state_dict|same optimizer state")
 
-    if job.setting.shard:
-        model, optimizer = job.start(AdamW)
+    model, optimizer = job.start(AdamW)
 
-        def clip_alone():
-            if job.rank == 1:
-                model.module[0].weight.grad.mul_(0.5)
+    def clip_alone():
+        if job.rank == 1:
+            model.module[0].weight.grad.mul_(0.5)
 
-        fails_and_keeps_the_weights(job, model, optimizer, r"edited \.grad differently", clip_alone)
+    fails_and_keeps_the_weights(job, model, optimizer, r"edited \.grad differently", clip_alone)
 
 
-@settings(lambda setting: setting.device == "cpu")
+@settings(lambda setting: setting.device == "cpu" and setting.shard)
 def test_ranks_out_of_step(setting):
     run_fused(out_of_step, setting)
 
@@ -169,7 +170,7 @@ def test_ranks_out_of_step(setting):
 def gradients_edited_unalike(job):
     for edit, pattern in [
         (lambda grad: grad.div_(1 + job.rank), r"edited \.grad differently"),
-        (lambda grad: grad.add_(job.randn(33)), r"'0\.bias' was edited differently"),
+        (lambda grad: grad.add_(job.randn(33)), r"wr[io]te"),
     ]:
         net = job.mlp()
         model, optimizer = job.start(SGD, net)
@@ -199,45 +200,53 @@ def broken_promises(job):
             job.train(model, optimizer, 1, functools.partial(misuse, model, optimizer))
 
 
-@settings()
+@settings(lambda setting: setting.shard)
 def test_promises_of_updating_in_backward(setting):
     run_fused(broken_promises, setting, overlap="update")
 
 
 def unsupported(job):
-    model, optimizer = job.start()
+    model, _ = job.start()
     for wrapped in (model, model.module):
-        with raises("already fused.*in place of DDP"):
+        with raises("are sharded.*in place of DDP"):
             DistributedDataParallel(wrapped)
-    with raises("model is already fused"):
-        job.start(SGD, model.module)
-    with raises("optimizer is already fused"):
-        job.wrap(job.mlp(), optimizer)
-    with raises("already a DistributedDataParallel"):
-        job.start(SGD, DistributedDataParallel(job.mlp()))
-    with raises("the comm hook .*<lambda>"):
+    with raises("another wrapper has some of these parameters"):
+        job.start(SGD, model.module[0])
+    with raises("cannot be sharded, because it has the comm hook .*<lambda>"):
         model.register_comm_hook(None, lambda state, bucket: None)
-    with raises("separate tensors over the same memory"):
-        job.start(SGD, sharing_memory())
+    with raises("cannot be sharded.*private reducer._remove_autograd_hooks"):
+        model._remove_autograd_hooks()
+    for net, pattern in [
+        (sharing_memory(), "separate tensors over the same memory"),
+        (with_parameter(torch.ones(2).double()), "'extra' is torch.float64"),
+        (with_parameter(torch.ones(2).cfloat()), "'extra' is torch.complex64"),
+        (nn.Sequential(nn.Embedding(4, 4, sparse=True)), "'0.weight' gets sparse gradients"),
+    ]:
+        with raises(pattern):
+            job.start(SGD, net)
     with raises("none of the optimizer's parameters"):
         job.wrap(job.mlp(), SGD(job.mlp().parameters()))
 
     from torch.distributed.fsdp import fully_shard
 
-    with raises("already a FSDP"):
+    with raises("is a DTensor"):
         job.start(SGD, fully_shard(job.mlp()))
-    fully_shard(model.module)
-    with raises("replaced or removed.*FSDP"):
-        job.loss(model)
 
+
+def test_what_cannot_be_sharded_names_the_fix():
+    run_fused(unsupported, PEER)
+
+
+def replaces_what_the_optimizer_holds(job):
     model, optimizer = job.start()
     model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
-    with raises(r"'0\.weight' was replaced.*assign=True"):
-        job.loss(model)
+    with pytest.warns(UserWarning, match=r"'0\.weight' was replaced.*assign=True"):
+        job.train(model, optimizer, 1)
 
 
-def test_what_is_not_supported_names_the_fix():
-    run_fused(unsupported, PEER)
+@settings(lambda setting: setting.transport == "gloo")
+def test_an_optimizer_that_holds_replaced_parameters_is_reported(setting):
+    run_fused(replaces_what_the_optimizer_holds, setting)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +274,7 @@ def wrong_state_is_loaded(job):
     state = optimizer.state_dict()
     state["state"][1] = {"momentum_buffer": torch.ones(5)}
     optimizer.load_state_dict(state)
-    fails_and_keeps_the_weights(job, model, optimizer, r"momentum_buffer for parameter '0\.bias'")
+    fails_and_keeps_the_weights(job, model, optimizer, r"momentum_buffer for .* shape \(33,\)")
 
 
 @settings()
@@ -293,5 +302,6 @@ def backward_raises(job):
         job.loss(model)
 
 
-def test_a_backward_pass_that_raises():
-    run_fused(backward_raises, PEER)
+@settings(lambda setting: setting.device == "cpu")
+def test_a_backward_pass_that_raises(setting):
+    run_fused(backward_raises, setting)

@@ -89,8 +89,8 @@ def launches_in_a_step(job):
         model, optimizer = job.start(model=net(with_buffers))
         ours, buckets = count(model, optimizer, clips), model.stats()["buckets"]
         gathers = buckets if overlap == "update" else 1
-        sharding = gathers + clips if job.setting.shard else 0
-        assert ours == buckets + 1 + with_buffers + sharding <= theirs + 1 + sharding, (
+        sharding = 1 + gathers + clips if job.setting.shard else 0
+        assert ours == buckets + with_buffers + sharding <= theirs + sharding, (
             (cap_mb, overlap, clips, with_buffers),
             (ours, theirs, buckets),
         )
@@ -100,7 +100,7 @@ def launches_in_a_step(job):
 @needs_simulation
 @pytest.mark.cuda_core
 @settings(lambda setting: setting.transport == "nccl")
-def test_one_launch_more_than_ddp(setting):
+def test_no_more_launches_than_ddp_unless_sharded(setting):
     run_fused(launches_in_a_step, setting)
 
 
@@ -115,6 +115,6 @@ def out_of_step_in_a_steady_run(job):
         job.notice_errors(model)
 
 
-@settings()
+@settings(lambda setting: setting.shard)
 def test_ranks_still_pair_up_when_one_breaks_the_pattern(setting):
     run_fused(out_of_step_in_a_steady_run, setting)

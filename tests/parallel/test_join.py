@@ -1,16 +1,18 @@
 """Uneven inputs."""
 
 import functools
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import fastdp
-from tests.twins import SETTINGS, compare_all, run_fused, saved_state, settings, weights
+from tests.twins import SETTINGS, assert_close, compare, compare_each, run_fused, saved_state, settings, weights
 
 
 def uneven(batches, job, **options):
@@ -54,18 +56,58 @@ def with_zero_redundancy(job):
     return {"weights": weights(model)}
 
 
+def gradients_outlast_it(job):
+    model, optimizer = job.start()
+    with model.join():
+        for _ in range(1 + (job.rank == 2)):
+            job.loss(model).backward()
+    if not job.fused:  # DDP leaves the early ranks with older gradients
+        for parameter in model.parameters():
+            dist.broadcast(parameter.grad, 2)
+    optimizer.step()
+    return {"weights": weights(model)}
+
+
+def with_a_scheduler(job):
+    model, optimizer = job.start()
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+    with model.join():
+        for _ in range(2 + job.rank):
+            job.train(model, optimizer, 1)
+            scheduler.step()
+    return {"weights": weights(model), "rate": optimizer.param_groups[0]["lr"]}
+
+
+SCRIPTS = {
+    "uneven": functools.partial(uneven, (2, 5, 3)),
+    "one_has_none": functools.partial(uneven, (4, 0, 4), divide_by_initial_world_size=False),
+    "even": functools.partial(uneven, (2, 2, 2)),
+    "disabled": functools.partial(uneven, (2, 2, 2), enable=False),
+    "two_models": two_models_and_a_late_optimizer,
+    "hook": a_hook_divides_by_all,
+    "zero": with_zero_redundancy,
+    "gradients": gradients_outlast_it,
+    "scheduler": with_a_scheduler,
+}
+ALL_SCRIPTS = list(SCRIPTS.values())
+
+
 @settings()
-def test_as_under_ddp(setting):
-    scripts = [
-        functools.partial(uneven, (2, 5, 3)),
-        functools.partial(uneven, (4, 0, 4), divide_by_initial_world_size=False),
-        functools.partial(uneven, (2, 2, 2)),
-        functools.partial(uneven, (2, 2, 2), enable=False),
-        two_models_and_a_late_optimizer,
-        a_hook_divides_by_all,
-        with_zero_redundancy,
-    ]
-    compare_all(scripts, setting, world_size=3)
+@pytest.mark.parametrize("script", ALL_SCRIPTS, ids=SCRIPTS)
+def test_as_under_ddp(setting, script):
+    compare_each(ALL_SCRIPTS, setting, script, world_size=3)
+
+
+def waits_for_a_frozen_rank(job):
+    model, _ = job.start()
+    if job.rank == 1:
+        return time.sleep(6)
+    with pytest.raises(TimeoutError, match="rank 1"), model.join():
+        pass
+
+
+def test_a_rank_that_has_run_out_keeps_to_the_timeout():
+    run_fused(waits_for_a_frozen_rank, SETTINGS[1], timeout=3)
 
 
 def several_epochs(job):
@@ -73,19 +115,21 @@ def several_epochs(job):
     for epoch in range(3):
         with model.join():
             job.train(model, optimizer, 2 + (job.rank + epoch) % 2)
-    job.train(model, optimizer, 17)  # past a comparison of all the weights
-    assert saved_state(optimizer)[0]["step"] == 9 + 17
+    job.train(model, optimizer, 2)
+    assert saved_state(optimizer)[0]["step"] == 9 + 2
+    alike = weights(model)
     with (
         pytest.raises(RuntimeError, match="exhausted"),
         model.join(throw_on_early_termination=True),
     ):
         job.train(model, optimizer, 1 + job.rank)
+    return alike
 
 
 @settings()
 @pytest.mark.parametrize("overlap", ["reduce", "update"])
 def test_the_ranks_stay_alike_afterwards(setting, overlap):
-    run_fused(several_epochs, setting, overlap=overlap)
+    assert_close(*run_fused(several_epochs, setting, overlap=overlap), tolerance=0)
 
 
 def runs_out_before_the_first_step(job):
@@ -95,27 +139,27 @@ def runs_out_before_the_first_step(job):
     for batches in (2 * job.rank, 2 + job.rank):
         with model.join():
             job.train(model, optimizer, batches)
-        job.train(model, optimizer, 17)
+        job.train(model, optimizer, 2)
     assert model.stats()["shard"] == job.setting.shard
+    return weights(model)
 
 
 @settings()
 def test_a_rank_may_run_out_before_the_optimizer_is_adopted(setting):
-    run_fused(runs_out_before_the_first_step, setting)
+    assert_close(*run_fused(runs_out_before_the_first_step, setting), tolerance=0)
 
 
-def adds_a_group_alone(job):
+def unfreezes_alone(job):
     net = job.mlp()
-    optimizer = torch.optim.SGD(net[0].parameters(), lr=0.1)
-    model = job.wrap(net, optimizer)
+    net[0].requires_grad_(False)
+    model, optimizer = job.start(model=net)
     with model.join():
-        for _ in range(job.rank):
-            job.loss(model).backward()
-            optimizer.add_param_group({"params": net[2].parameters()})
-            with pytest.raises(fastdp.FastdpError, match="changed inside join"):
-                optimizer.step()
-            del optimizer.param_groups[1]
+        job.train(model, optimizer, 1)
+        net[0].requires_grad_(job.rank == 1)
+        job.train(model, optimizer, 2 * job.rank)
+    return {"weights": weights(model)}
 
 
-def test_a_new_plan_is_refused_once_a_rank_has_run_out():
-    run_fused(adds_a_group_alone, SETTINGS[0])
+@settings(lambda setting: not setting.shard)
+def test_a_layer_unfrozen_once_a_rank_has_run_out_trains_as_under_ddp(setting):
+    compare(unfreezes_alone, setting)

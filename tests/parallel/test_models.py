@@ -20,6 +20,7 @@ from tests.twins import (
     Job,
     assert_close,
     compare,
+    compare_each,
     run_fused,
     saved_state,
     settings,
@@ -275,7 +276,7 @@ IDIOMS = [
 @settings()
 @pytest.mark.parametrize("script", IDIOMS)
 def test_as_under_ddp(setting, script):
-    compare(script, setting)
+    compare_each(IDIOMS, setting, script)
 
 
 @settings()
@@ -291,7 +292,7 @@ def second_gradient_is_refused(job):
 @settings()
 def test_a_shared_weight_under_reentrant_checkpointing(setting):
     compare(checkpointing, setting, [(True, 2)], overlap="none")
-    run_fused(second_gradient_is_refused, setting, bucket_cap_mb=1e-6)
+    run_fused(second_gradient_is_refused, setting, bucket_cap_mb=1e-6, overlap="reduce")
 
 
 def averaged_by_hand(job, net):
@@ -349,30 +350,56 @@ def converted_after_wrapping(job):
     return {"weights": weights(net)}
 
 
-def unwrapped_module_is_called(job):
+def replaced_after_wrapping(job):
     net = job.mlp()
-    optimizer = SGD(net.parameters(), lr=0.05, momentum=0.9)
-    wrap_or_broadcast(job, net, optimizer)
-    if job.fused:
-        with pytest.warns(UserWarning, match="had not been averaged") as caught:
-            job.train(net, optimizer, 4)
-        assert len(caught) == 1
-    else:
-        job.train(net, optimizer, 4, lambda: averaged_by_hand(job, net))
+    model = wrap_or_broadcast(job, net, None)
+    for _ in range(2):
+        optimizer = SGD(net.parameters(), lr=0.05, momentum=0.9)
+        job.train(model, optimizer, 2, lambda: averaged_by_hand(job, net))
+        del optimizer
+        gc.collect()
+        net.load_state_dict({k: v * 0.9 for k, v in net.state_dict().items()}, assign=True)
     return {"weights": weights(net)}
 
 
+def two_backward_passes_through_one_graph(job):
+    net = job.mlp()
+    optimizer = SGD(net.parameters(), lr=0.05, momentum=0.9)
+    model = wrap_or_broadcast(job, net, optimizer)
+    loss = job.loss(model)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    averaged_by_hand(job, net)
+    optimizer.step()
+    return {"weights": weights(net)}
+
+
+WRONG_UNDER_DDP = [
+    freeze_unfreeze_and_grow,
+    converted_after_wrapping,
+    replaced_after_wrapping,
+    two_backward_passes_through_one_graph,
+]
+
+
 @settings()
-@pytest.mark.parametrize(
-    "script", [freeze_unfreeze_and_grow, converted_after_wrapping, unwrapped_module_is_called]
-)
+@pytest.mark.parametrize("script", WRONG_UNDER_DDP)
 def test_trains_correctly_where_ddp_does_not(setting, script):
-    compare(script, setting)
+    compare_each(WRONG_UNDER_DDP, setting, script)
 
 
-@settings()
-def test_the_unwrapped_module_while_updating_in_backward(setting):
-    compare(unwrapped_module_is_called, setting, overlap="update")
+def unwrapped_module_is_refused(job):
+    model, optimizer = job.start()
+    before = weights(model)
+    with pytest.raises(fastdp.FastdpError, match="not averaged.*Call the wrapper"):
+        job.train(model.module, optimizer, 1)
+    assert_close(weights(model), before, tolerance=0)
+
+
+@settings(lambda setting: setting.shard)
+@pytest.mark.parametrize("overlap", [None, "update"])
+def test_shards_of_gradients_that_were_not_averaged_are_never_mixed(setting, overlap):
+    run_fused(unwrapped_module_is_refused, setting, overlap=overlap)
 
 
 def master_follows_an_edit(job):
@@ -391,7 +418,7 @@ def master_follows_an_edit(job):
 
 @settings()
 def test_masters_follow_edited_weights_and_only_those(setting):
-    run_fused(master_follows_an_edit, setting)
+    run_fused(master_follows_an_edit, setting, master_weights=True)
 
 
 def ignored_parameters(job):
@@ -426,8 +453,9 @@ def wrapper_looks_like_ddp(job):
     torch.save(model, stored)
     loaded = torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
     assert_close(weights(loaded), weights(model), tolerance=0)
-    with pytest.raises(fastdp.FastdpError, match="copy of a fused one"):
-        job.loss(loaded).backward()
+    model.close()
+    with pytest.raises(fastdp.FastdpError, match="wrapper is closed"):
+        job.loss(model).backward()
 
 
 @settings()
@@ -459,17 +487,20 @@ def replans(job):
     net = job.mlp()
     first, *others = net.parameters()
     optimizer = AdamW([first])
+    for parameter in others:
+        parameter.requires_grad_(False)
     model, counts = job.wrap(net, optimizer), set()
     for parameter in others:
-        optimizer.add_param_group({"params": [parameter]})
+        optimizer.add_param_group({"params": [parameter.requires_grad_()]})
         job.train(model, optimizer, 2)
         counts.add(arenas())
     model.close()
     assert len(counts) == 1 and arenas() == 0
 
 
-def test_old_plans_free_their_memory_at_once():
-    run_fused(replans, SETTINGS[0])
+@settings(lambda setting: (setting.device, setting.transport) == ("cpu", "peer"))
+def test_old_plans_free_their_memory_at_once(setting):
+    run_fused(replans, setting)
 
 
 def buffers_left_alone(job):

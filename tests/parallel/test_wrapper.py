@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import pickle
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.utils.checkpoint import checkpoint
 
 import fastdp
-from tests.twins import SETTINGS, compare_all, run_fused, weights
+from tests.twins import SETTINGS, compare, compare_each, run_fused, weights
 
 
 def test_the_constructor_is_ddps():
@@ -25,7 +26,8 @@ def test_the_constructor_is_ddps():
         for cls in (TorchDDP, fastdp.DistributedDataParallel)
     )
     assert ours[: len(theirs)] == theirs
-    assert fastdp.FusedDataParallel is fastdp.DistributedDataParallel
+    own = list(inspect.signature(fastdp.fuse).parameters)
+    assert set(ours[ours.index("optimizer") :]) < set(own)
 
 
 def wrap(job, *args, **kwargs):
@@ -70,7 +72,8 @@ def a_static_graph_may_repeat_a_weight(job):
     for kind in (Repeats, nn.Sequential):
         net = kind(nn.Linear(8, 33), nn.Linear(33, 33), nn.Linear(33, 3))
         ddp = fastdp.DistributedDataParallel if job.fused else TorchDDP
-        model = ddp(net, static_graph=True, bucket_cap_mb=0.001)
+        options = {"transport": "gloo"} if job.fused else {}
+        model = ddp(net, static_graph=True, bucket_cap_mb=0.001, **options)
         job.train(model, torch.optim.SGD(model.parameters(), lr=0.1), 3)
         assert not job.fused or model.stats()["overlap"] == (
             "none" if kind is Repeats else "reduce"
@@ -130,15 +133,18 @@ def buffers_synchronised_by_hand(job):
     return {"weights": model.module[1].running_var}
 
 
-def test_as_under_ddp():
-    scripts = [
-        every_argument,
-        a_static_graph_may_repeat_a_weight,
-        public_members,
-        odd_outputs_and_calls,
-        buffers_synchronised_by_hand,
-    ]
-    compare_all(scripts, SETTINGS[0])
+SCRIPTS = [
+    every_argument,
+    a_static_graph_may_repeat_a_weight,
+    public_members,
+    odd_outputs_and_calls,
+    buffers_synchronised_by_hand,
+]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_as_under_ddp(script):
+    compare_each(SCRIPTS, SETTINGS[1], script)
 
 
 def nothing_public_is_missing(job):
@@ -153,22 +159,24 @@ def test_every_public_member_of_ddp_is_there():
     run_fused(nothing_public_is_missing, SETTINGS[0])
 
 
-@pytest.mark.parametrize(
-    "name", ["mixed_precision", "delay_all_reduce_named_params", "output_device"]
-)
-def test_what_cannot_work_is_refused_by_name(name):
-    with pytest.raises(fastdp.FastdpError, match=name):
-        fastdp.DistributedDataParallel(nn.Linear(2, 2), **{name: [1]})
+def test_an_output_device_needs_device_ids():
+    with pytest.raises(fastdp.FastdpError, match="output_device"):
+        fastdp.DistributedDataParallel(nn.Linear(2, 2), output_device=1)
 
 
-def test_private_features_are_refused_by_name():
-    from torch.distributed.optim import _apply_optimizer_in_backward
+def trains_what_was_pickled(job, name):
+    if job.fused:
+        model = torch.load(Path(__file__).with_name("data") / name, weights_only=False)
+        assert type(model) is fastdp.DistributedDataParallel
+    else:
+        net = nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3))
+        for parameter in net.parameters():
+            parameter.data = torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
+        model = TorchDDP(net)
+    job.train(model, torch.optim.SGD(model.parameters(), lr=0.1), 3)
+    return {"weights": weights(model), "buffers": list(model.buffers())}
 
-    model = fastdp.fuse(nn.Linear(2, 2))
-    for name in ("_register_buffer_comm_hook", "_register_fused_optim", "_remove_autograd_hooks"):
-        with pytest.raises(fastdp.FastdpError, match=name):
-            getattr(model, name)()
-    net = nn.Linear(2, 2)
-    _apply_optimizer_in_backward(torch.optim.SGD, net.parameters(), {"lr": 0.1})
-    with pytest.raises(fastdp.FastdpError, match="'weight' has an optimizer in backward"):
-        fastdp.fuse(net)
+
+@pytest.mark.parametrize("name", ["first_release", "version_1", "version_2"])
+def test_a_wrapper_that_a_release_has_pickled_trains_as_ddp(name):
+    compare(trains_what_was_pickled, SETTINGS[1], f"wrapper_{name}.pt")

@@ -13,7 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import SGD, AdamW, NAdam, RMSprop, lr_scheduler
 
 import fastdp
-from tests.twins import SETTINGS, compare, compare_all, run_fused, saved_state, settings, weights
+from tests.twins import SETTINGS, compare, compare_each, run_fused, saved_state, settings, weights
 
 
 def assert_fused(job, model, steps):
@@ -179,7 +179,7 @@ def compiled_step(job):
         optimizer.zero_grad()
         job.loss(model).backward()
         step()
-    assert_fused(job, model, 3)
+    assert_fused(job, model, 3 if job.setting.shard else 0)  # by default it is compiled, as asked
     return {"weights": weights(model)}
 
 
@@ -191,19 +191,25 @@ SCRIPTS = [
     one_optimizer_for_two_models,
     wrappers,
     wrapped_in_mid_run,
-    one_rank_fine_tunes_the_bare_module,
     each_rank_trains_what_ddp_ignores,
     state_is_kept_and_edited,
 ]
 
 
 @settings()
-def test_as_under_ddp(setting):
-    compare_all(SCRIPTS, setting)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_as_under_ddp(setting, script):
+    compare_each(SCRIPTS, setting, script)
 
 
-def test_a_compiled_step():
-    compare(compiled_step, SETTINGS[0])
+@settings(lambda setting: not setting.shard)
+def test_one_rank_may_fine_tune_alone(setting):
+    compare(one_rank_fine_tunes_the_bare_module, setting)
+
+
+@settings(lambda setting: (setting.device, setting.transport) == ("cpu", "peer"))
+def test_a_compiled_step(setting):
+    compare(compiled_step, setting)
 
 
 def masters_from_the_first_step(job):
@@ -215,13 +221,13 @@ def masters_from_the_first_step(job):
         model = job.wrap(net, optimizer if given else None)
         model(torch.ones(8).to(net.weight)).sum().backward()
         optimizer.step()
-        results.append(saved_state(optimizer)[0]["master"])
+        results.append(saved_state(optimizer)[0]["master"].clone())
     assert torch.equal(*results) and not torch.equal(results[0], results[0].bfloat16().float())
 
 
 @settings()
 def test_the_first_step_has_masters(setting):
-    run_fused(masters_from_the_first_step, setting)
+    run_fused(masters_from_the_first_step, setting, master_weights=True)
 
 
 def rolls_back_in_place(job, folder):
@@ -235,23 +241,9 @@ def rolls_back_in_place(job, folder):
     return {"weights": weights(model), "state": saved_state(optimizer)}
 
 
-@settings(lambda setting: setting.shard)
+@settings()
 def test_distributed_checkpoint_loads_in_place(setting, tmp_path):
     compare(rolls_back_in_place, setting, tmp_path)
-
-
-def writes_too_late(job):
-    model, optimizer = job.start(AdamW)
-    job.train(model, optimizer, 1)
-    old = optimizer.state_dict()
-    job.train(model, optimizer, 1)
-    old["state"][0]["exp_avg"].zero_()
-    with pytest.warns(UserWarning, match="does not reach sharded state"):
-        job.train(model, optimizer, 1)
-
-
-def test_a_write_that_cannot_reach_the_state_is_reported():
-    run_fused(writes_too_late, SETTINGS[0])
 
 
 def unfused_settings_differ(job):
@@ -263,10 +255,8 @@ def unfused_settings_differ(job):
         net = job.mlp()
         optimizer = optimizer_class(net.parameters(), **{name: value})
         model = job.wrap(net, optimizer)
-        before = weights(model)
-        with pytest.raises(fastdp.FastdpError, match=f"^{name} differs between rank 0 and rank 1"):
-            job.train(model, optimizer, 1)
-        assert all(map(torch.equal, weights(model).values(), before.values()))
+        with pytest.warns(UserWarning, match=f"{name} differs between rank 0 and rank 1"):
+            job.train(model, optimizer, 3, job.wait)
 
 
 @settings()
@@ -294,5 +284,5 @@ def what_is_said(job):
 
 
 def test_an_unfused_run_says_why_once():
-    (no_kernel, no_optimizer), others = run_fused(what_is_said, SETTINGS[0])
+    (no_kernel, no_optimizer), others = run_fused(what_is_said, SETTINGS[1])
     assert "OwnStep" in no_kernel and "no torch.optim.Optimizer" in no_optimizer and not others

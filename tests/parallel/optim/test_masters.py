@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import optim
 
 import fastdp
-from tests.parallel.optim.exact import cloned_state, exact_mlp, in_turn
-from tests.twins import Job, Setting, assert_close, compare, run_fused, settings, weights
+from tests.parallel.optim.exact import cloned_state, exact_mlp
+from tests.twins import Job, Setting, assert_close, compare, compare_each, run_fused, settings, weights
 
 
 class ByHand:
@@ -104,10 +104,13 @@ def an_edited_weight_wins(job):
     return {"weights": weights(model), "state": cloned_state(optimizer)}
 
 
-@settings(lambda setting: setting.shard)
-@pytest.mark.parametrize("shard", [None, "all"])
-def test_steps_see_fp32(setting, shard):
-    compare(in_turn, setting, [through_a_resume, lbfgs, an_edited_weight_wins], shard=shard)
+SCRIPTS = [through_a_resume, lbfgs, an_edited_weight_wins]
+
+
+@settings()
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_steps_see_fp32(setting, script):
+    compare_each(SCRIPTS, setting, script, shard=setting.shard and "all", master_weights=True)
 
 
 @pytest.fixture
@@ -116,12 +119,11 @@ def job():
 
 
 def test_state_without_masters_loads_and_close_narrows_it(job):
-    """The first release kept such an optimizer's state as torch does."""
     net = job.mlp().bfloat16()
     old = optim.NAdam(net.parameters())
     job.train(net, old, 2)
     saved, optimizer = copy.deepcopy(old.state_dict()), optim.NAdam(net.parameters())
-    model = fastdp.fuse(net, optimizer)
+    model = fastdp.fuse(net, optimizer, master_weights=True)
     optimizer.load_state_dict(saved)
     job.train(model, optimizer, 1)
     entry, weight = optimizer.state[net[0].weight], net[0].weight
@@ -158,7 +160,7 @@ def test_optimizers_that_cannot_use_masters_train_as_under_torch(job, kind, capl
     plain, inputs = job.mlp().bfloat16(), job.randn(5, 8).bfloat16()
     net = copy.deepcopy(plain)
     optimizer = kind(net)
-    for model, stepped in (plain, kind(plain)), (fastdp.fuse(net, optimizer), optimizer):
+    for model, stepped in (plain, kind(plain)), (fastdp.fuse(net, optimizer, master_weights=True), optimizer):
         for _ in range(3):
             model(inputs).square().mean().backward()
             stepped.step()
@@ -169,7 +171,7 @@ def test_optimizers_that_cannot_use_masters_train_as_under_torch(job, kind, capl
 def test_a_step_that_raises_gives_the_weights_back(job):
     net = job.mlp().bfloat16()
     optimizer = optim.RMSprop(net.parameters())
-    model = fastdp.fuse(net, optimizer)
+    model = fastdp.fuse(net, optimizer, master_weights=True)
     optimizer.param_groups[0]["alpha"] = "wrong"
     with pytest.raises((TypeError, RuntimeError)):
         job.train(model, optimizer, 1)
@@ -179,10 +181,10 @@ def test_a_step_that_raises_gives_the_weights_back(job):
     assert all(p.dtype == torch.bfloat16 and p.grad is None for p in net.parameters())
 
 
-def test_no_masters_if_they_are_turned_off(job):
+def test_no_masters_by_default(job):
     net = job.mlp().bfloat16()
     optimizer = optim.RMSprop(net.parameters())
-    job.train(fastdp.fuse(net, optimizer, master_weights=False), optimizer, 1)
+    job.train(fastdp.fuse(net, optimizer), optimizer, 1)
     entry = optimizer.state[net[0].weight]
     assert "master" not in entry and entry["square_avg"].dtype == torch.bfloat16
 
@@ -246,5 +248,5 @@ def where_masters_would_do_harm(job):
 
 
 @settings(lambda setting: not setting.shard)
-def test_no_masters_for_another_wrappers_weights_or_a_schedule_free_optimizer(setting):
-    assert_close(*run_fused(where_masters_would_do_harm, setting), tolerance=0)
+def test_masters_spare_another_wrappers_hooks_and_a_schedule_free_optimizer(setting):
+    assert_close(*run_fused(where_masters_would_do_harm, setting, master_weights=True), tolerance=0)

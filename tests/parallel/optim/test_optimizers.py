@@ -7,7 +7,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 import fastdp
-from tests.twins import compare, run_fused, saved_state, settings, weights
+from tests.twins import compare, compare_each, run_fused, saved_state, settings, weights
 
 
 def schedulers(job):
@@ -138,7 +138,7 @@ IDIOMS = [
 @settings()
 @pytest.mark.parametrize("script", IDIOMS)
 def test_as_under_ddp(setting, script):
-    compare(script, setting)
+    compare_each(IDIOMS, setting, script)
 
 
 def state_is_edited_in_place(job):

@@ -16,13 +16,12 @@ def random_case(seed):
     pick = random.Random(seed)
     counts = [0, 1, 2, 63, 64, 65, 1000, 99_991, 2**31 + 5, 2**33 + 1]
     specs = [
-        (pick.choice(counts), pick.choice(list(SIZES)), pick.choice(ROLES), pick.randint(0, 3))
+        (pick.choice(counts), pick.choice(list(SIZES)), pick.choice(ROLES))
         for _ in range(pick.randint(0, 20))
     ]
     ranks, cap = pick.choice([1, 2, 3, 4, 7, 64]), pick.choice([1, 1000, 2**20, 2**40])
-    master = pick.random() < 0.5
-    plan = _C.Plan([_C.ParameterSpec("p", *spec) for spec in specs], ranks, cap, master)
-    return specs, ranks, cap, master, plan
+    plan = _C.Plan([_C.ParameterSpec("p", *spec) for spec in specs], ranks, cap)
+    return specs, ranks, cap, plan
 
 
 def assert_apart(extents, total):
@@ -44,8 +43,8 @@ def whole_tensor_plan(seed):
 
 def plan_of_matrices(shapes, ranks, cap):
     spec = functools.partial(_C.ParameterSpec, "p", dtype=_C.DType.FLOAT32, role=_C.Role.SHARDED)
-    specs = [spec(a * b, states=0, optimizer=0, cost=a * b * min(a, b)) for a, b in shapes]
-    return _C.Plan(specs, ranks, cap, True)
+    specs = [spec(a * b, optimizer=0, cost=a * b * min(a, b)) for a, b in shapes]
+    return _C.Plan(specs, ranks, cap)
 
 
 def test_whole_tensors_have_one_owner_within_its_share_and_little_padding():
@@ -62,7 +61,6 @@ def test_whole_tensors_have_one_owner_within_its_share_and_little_padding():
             assert_apart(inside, bucket.count * 4)
         assert max(held) <= sum(counts) / ranks + max(counts)
         assert sum(b.shard_count for b in buckets) <= max(padded) * 9 / 8 + 64 * len(buckets)
-        assert plan.state_bytes == 0
 
 
 def test_whole_tensors_are_balanced_by_cost_and_equal_layers_need_no_padding():
@@ -70,13 +68,13 @@ def test_whole_tensors_are_balanced_by_cost_and_equal_layers_need_no_padding():
     owners = [placement.owner for placement in plan.placements]
     assert {*owners[:2]} == {*owners[2:]} == {0, 1}
     plan = plan_of_matrices([(256, 256)] * 6, 2, 1)
-    assert (len(plan.buckets), plan.weight_bytes) == (3, 6 * 256 * 256 * 4)
+    assert (len(plan.buckets), plan.shard_bytes) == (3, 3 * 256 * 256 * 4)
 
 
 def test_each_element_has_exactly_one_owner():
-    for specs, ranks, _, _, plan in CASES:
+    for specs, ranks, _, plan in CASES:
         buckets = plan.buckets
-        for (count, dtype, role, _), placement in zip(specs, plan.placements, strict=True):
+        for (count, dtype, role), placement in zip(specs, plan.placements, strict=True):
             if role in (_C.Role.WATCHED, _C.Role.LOCAL):
                 assert placement.bucket == -1 and not placement.pieces
                 continue
@@ -93,27 +91,21 @@ def test_each_element_has_exactly_one_owner():
 
 
 def test_nothing_overlaps_and_everything_is_aligned():
-    for specs, ranks, _, master, plan in CASES:
-        placements, gradients, weights, states = plan.placements, [], [], []
+    for specs, ranks, _, plan in CASES:
+        placements, arena, shard = plan.placements, [], []
         for bucket in plan.buckets:
             size = SIZES[bucket.dtype]
             assert bucket.count == bucket.shard_count * ranks > 0
             inside = [(placements[i].offset * size, specs[i][0] * size) for i in bucket.parameters]
             assert_apart(inside, bucket.count * size)
-            gradients.append((bucket.gradient_offset, bucket.count * size))
-            if bucket.sharded:
-                most = max(specs[i][3] for i in bucket.parameters)
-                assert bucket.planes == most + (master and size == 2)
-                assert bucket.plane_bytes == bucket.shard_count * (4 if master else size)
-                weights.append((bucket.weight_offset, bucket.count * size))
-                states.append((bucket.state_offset, bucket.planes * bucket.plane_bytes))
-        assert_apart(gradients, plan.gradient_bytes)
-        assert_apart(weights, plan.weight_bytes)
-        assert_apart(states, plan.state_bytes)
+            count = bucket.shard_count if bucket.sharded else bucket.count
+            (shard if bucket.sharded else arena).append((bucket.gradient_offset, count * size))
+        assert_apart(arena, plan.arena_bytes)
+        assert_apart(shard, plan.shard_bytes)
 
 
 def test_buckets_close_at_the_cap_and_leave_in_backward_order():
-    for specs, _, cap, _, plan in CASES:
+    for specs, _, cap, plan in CASES:
         last = [min(bucket.parameters) for bucket in plan.buckets]
         assert last == sorted(last, reverse=True)
         for bucket in plan.buckets:
@@ -121,6 +113,6 @@ def test_buckets_close_at_the_cap_and_leave_in_backward_order():
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_state_shrinks_with_the_number_of_ranks(ranks):
-    specs = [_C.ParameterSpec("p", 10**6, _C.DType.FLOAT32, _C.Role.SHARDED, 2)] * 10
-    assert _C.Plan(specs, ranks, 2**20, True).state_bytes == pytest.approx(8e7 / ranks, rel=1e-3)
+def test_a_shard_shrinks_with_the_number_of_ranks(ranks):
+    specs = [_C.ParameterSpec("p", 10**6, _C.DType.FLOAT32, _C.Role.SHARDED)] * 10
+    assert _C.Plan(specs, ranks, 2**20).shard_bytes == pytest.approx(4e7 / ranks, rel=1e-3)

@@ -1,53 +1,103 @@
-"""Weights that differ between the ranks for good reasons, and the memory of old plans."""
+"""Ranks that drift apart: one warning, and then DDP's numbers."""
 
-import functools
+import contextlib
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD
+from torch.optim import SGD, AdamW
 
-import fastdp
-from tests.twins import SETTINGS, Job, assert_close, compare, run_fused, settings, weights
+from tests.twins import SETTINGS, assert_close, compare, compare_each, run_fused, settings, weights
 
 
-def sharpness_aware(job, first_step, through_data):
+@contextlib.contextmanager
+def one_warning(job, pattern):
+    with pytest.warns(UserWarning, match=pattern) if job.fused else contextlib.nullcontext() as seen:
+        yield
+    assert not job.fused or len(seen) == 1
+
+
+def drifts(job, change, pattern, kind=SGD):
+    model, optimizer = job.start(kind)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        job.train(model, optimizer, 2)
+    if job.rank == 1:
+        change(model.module, optimizer)
+    with one_warning(job, pattern):
+        job.train(model, optimizer, 20, job.wait)
+    return {"weights": [], "own": weights(model)}
+
+
+def a_weight_is_edited(job):
+    def edit(net, _):
+        net[2].weight.data[-1, -1] += 1e-3
+
+    return drifts(job, edit, r"'2\.weight' differs between rank 0 and rank 1")
+
+
+def a_rate_differs(job):
+    def edit(_, optimizer):
+        optimizer.param_groups[0]["lr"] = 0.01
+
+    return drifts(job, edit, "lr differs between rank 0 and rank 1")
+
+
+def the_state_is_reset(job):
+    return drifts(job, lambda _, optimizer: optimizer.state.clear(), "state|steps", AdamW)
+
+
+def rows_are_swapped(job):
+    """A linear checksum would miss it."""
+    net = nn.Sequential(nn.Linear(8, 8, bias=False).requires_grad_(False), nn.Linear(8, 3))
+    model, optimizer = job.start(SGD, net)
+    net[0].weight.copy_(torch.eye(8).flip(0) if job.rank else torch.eye(8))
+    with one_warning(job, r"'0\.weight' differs between rank 0 and rank 1"):
+        job.train(model, optimizer, 20, job.wait)
+    return {"weights": [], "own": weights(model)}
+
+
+def sharpness_aware(job):
     """Each rank adds its own perturbation and subtracts it, which leaves its own rounding error."""
     model, optimizer = job.start()
-    for step in range(first_step + 18):
-        with model.no_sync():
-            job.loss(model).backward()
-        nudges = [0.05 * p.grad * (step >= first_step) for p in model.parameters()]
-        optimizer.zero_grad()
-        for sign in (1, -1):
-            for p, nudge in zip(model.parameters(), nudges, strict=True):
-                if step >= first_step:
-                    (p.data if through_data else p.detach()).add_(nudge, alpha=sign)
-            if sign == 1:
+    with one_warning(job, "differs between rank 0 and rank 1"):
+        for _ in range(20):
+            with model.no_sync():
                 job.loss(model).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model, optimizer
+            nudges = [0.05 * p.grad for p in model.parameters()]
+            optimizer.zero_grad()
+            torch._foreach_add_([p.data for p in model.parameters()], nudges)
+            job.loss(model).backward()
+            torch._foreach_sub_([p.data for p in model.parameters()], nudges)
+            optimizer.step()
+            optimizer.zero_grad()
+            job.wait()
+    return {"weights": [], "own": weights(model)}
 
 
-def heals_rounding_and_nothing_more(job):
-    # A GPU's host waits for the comparison only early on, or when it can see the writes.
-    for first_step, through_data in [(0, True), (5, job.device.type == "cpu")]:
-        train = functools.partial(sharpness_aware, first_step=first_step, through_data=through_data)
-        expected = weights(train(Job(job.rank, job.world_size, job.setting, fused=False))[0])
-        model, optimizer = train(Job(job.rank, job.world_size, job.setting))
-        assert_close(actual := weights(model), expected)
-    model.module[2].weight.data[3, 3] += 1e-4 * job.rank
-    with pytest.raises(fastdp.FastdpError, match=r"'2\.weight' differs between rank 0 and rank 1"):
-        job.train(model, optimizer, 1)
-        job.notice_errors(model)
-    return actual
+def the_wrapper_is_bypassed(job):
+    model, optimizer = job.start()
+    with one_warning(job, "gradients that were not averaged"):
+        job.train(model.module, optimizer, 3)
+    return {"weights": [], "own": weights(model)}
 
 
-@settings()
-def test_differences_of_rounding_are_healed(setting):
-    assert_close(*run_fused(heals_rounding_and_nothing_more, setting), tolerance=0)
+DRIFTS = [
+    a_weight_is_edited,
+    a_rate_differs,
+    the_state_is_reset,
+    rows_are_swapped,
+    sharpness_aware,
+    the_wrapper_is_bypassed,
+]
+
+
+@settings(lambda setting: not setting.shard)
+@pytest.mark.parametrize("script", DRIFTS)
+def test_one_warning_and_then_as_under_ddp(setting, script):
+    compare_each(DRIFTS, setting, script)
 
 
 def embedding_with_max_norm(job):
