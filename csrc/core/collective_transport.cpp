@@ -20,6 +20,9 @@ struct RingSize {
 // holds a bucket of DDP's usual size, so that this takes one launch.
 constexpr RingSize kHostRing{4 << 20, 3}, kGpuRing{32 << 20, 1};
 
+// Beyond this, a trailer's bytes cost more than the collective that it saves.
+constexpr int64_t kMostTrailerBytes = 256 << 10;
+
 class CollectiveTransport final : public Transport {
  public:
   CollectiveTransport(std::shared_ptr<Device> device, const Plan& plan, int rank,
@@ -30,14 +33,23 @@ class CollectiveTransport final : public Transport {
         communicator_(std::move(communicator)),
         queue_(*device_, plan, rank, communicator_) {
     const auto obtain = [&](int64_t bytes, Buffer (Device::*own)(int64_t)) {
-      if (!allocate) return (*device_.*own)(bytes);
+      if (!allocate || bytes == 0) return (*device_.*own)(bytes);
       const Buffer buffer = allocate(bytes);
       device_->zero(buffer.at(0), bytes);
       return buffer;
     };
     const RingSize ring = device_->asynchronous() ? kGpuRing : kHostRing;
     part_bytes_ = part_bytes_for(plan, ring.chunk_bytes, false);
-    arena_ = obtain(plan.arena_bytes, &Device::allocate);  // `.grad` may be a view of it
+    // Only a lone bucket's reports are always of one size. The size of an allreduce decides the
+    // order in which the library adds.
+    const bool is_lone = plan.buckets.size() == 1 && !plan.has_shards();
+    if (is_lone && plan.buckets[0].gradient_dtype() == DType::kFloat32 &&
+        !device_->asynchronous() && queue_.trailer_capacity() <= kMostTrailerBytes) {
+      trailer_bytes_ = queue_.trailer_capacity();
+    }
+    // A forked child must be able to read it, since `.grad` may be a view of it.
+    arena_ =
+        obtain(plan.arena_bytes + trailer_bytes_, &Device::allocate).slice(0, plan.arena_bytes);
     shard_ = obtain(plan.shard_bytes, &Device::allocate_staging);
     while (plan.has_shards() && slots_.size() < ring.slots) {
       slots_.push_back({obtain(ranks_ * part_bytes_, &Device::allocate_staging)});
@@ -46,7 +58,8 @@ class CollectiveTransport final : public Transport {
   }
 
   int64_t bytes() const override {
-    return arena_.bytes + shard_.bytes + slots_.size() * ranks_ * part_bytes_ + queue_.bytes();
+    return arena_.bytes + trailer_bytes_ + shard_.bytes + slots_.size() * ranks_ * part_bytes_ +
+           queue_.bytes();
   }
   const Buffer& shard() const override { return shard_; }
   const Buffer* averages() const override { return &arena_; }
@@ -150,9 +163,10 @@ class CollectiveTransport final : public Transport {
                          Compression::kNone, arena_.bytes > kCacheBytes});
     }
     device_->sum(bucket.dtype, packs);
-    return queue_.launch({transfer, [this, dtype = bucket.dtype, unpacks = std::move(unpacks)] {
-                            device_->sum(dtype, unpacks);
-                          }});
+    auto unpack = [this, dtype = bucket.dtype, unpacks = std::move(unpacks)] {
+      device_->sum(dtype, unpacks);
+    };
+    return queue_.launch({transfer, std::move(unpack), trailer_bytes_ > 0});
   }
 
   uint64_t reduce_scatter(const Bucket& bucket, const Chunk& chunk, const Buffer& memory) {
@@ -212,6 +226,7 @@ class CollectiveTransport final : public Transport {
   int rank_;
   int ranks_;
   int64_t part_bytes_;
+  int64_t trailer_bytes_ = 0;  // spare, behind the arena
   Buffer arena_, shard_;
   std::vector<Slot> slots_;
   uint64_t turns_ = 0;

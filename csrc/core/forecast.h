@@ -27,13 +27,15 @@ struct TransferShape {
   }
 };
 
-// An operation's first launch. Its first transfer is the all-gather of the headers.
+// An operation's first launch. Its first transfer carries the headers.
 struct Opening {
-  uint64_t operation = 0;  // a hash of what it is and what it works on
+  uint64_t operation = 0;   // a hash of what it is and what it works on
+  int64_t board_bytes = 0;  // of all ranks' reports
   std::vector<TransferShape> transfers;
 
   bool operator==(const Opening& other) const {
-    return operation == other.operation && transfers == other.transfers;
+    return operation == other.operation && board_bytes == other.board_bytes &&
+           transfers == other.transfers;
   }
 };
 

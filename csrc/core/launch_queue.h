@@ -12,19 +12,26 @@
 
 namespace fastdp {
 
-// Reports wait for the next launch, and all of them leave with it in one all-gather.
+// Reports wait for the next launch, and all of them leave with it in one all-gather. A library on
+// the host charges for each collective, so there they can instead be a trailer to an fp32
+// allreduce:
+//
+//   | gradients | rank 0's reports | rank 1's | ... |    16 bits to a float, and zeros from the
+//   rest
 class LaunchQueue {
  public:
   // One launch's data, and what is to be done when it has arrived.
   struct Payload {
     std::optional<Transfer> transfer;
     std::function<void()> then = nullptr;
+    bool takes_trailer = false;  // its data is followed by trailer_capacity() spare bytes
   };
 
   LaunchQueue(Device& device, const Plan& plan, int rank,
               std::shared_ptr<Communicator> communicator);
 
   int64_t bytes() const;
+  int64_t trailer_capacity() const;
 
   // As Transport's.
   uint64_t* report() const { return report_.as<uint64_t>() + reported_words_; }
@@ -45,10 +52,14 @@ class LaunchQueue {
   };
 
   struct Launch {
-    std::vector<Transfer> transfers;  // the board first, if there are reports
+    std::vector<Transfer> transfers;  // the first carries the reports, if there are any
+    Buffer board;
     std::vector<Report> reports;
     std::function<void()> then = nullptr;
     uint64_t last_transfer = 0;  // its number in the communicator's sequence
+
+    // Null if the board is all-gathered.
+    float* trailer() const;
   };
 
   void pair_up(uint64_t operation, const Launch& launch);

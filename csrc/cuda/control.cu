@@ -7,7 +7,7 @@ namespace {
 
 struct CopyArguments {
   StopFlags flags;
-  Table<CopyTask> table;
+  Table<CopyTask, 4000> table;  // most copies are of one report, and a launch sends all of this
 };
 
 __global__ void __launch_bounds__(kMaxThreads)

@@ -35,9 +35,9 @@ struct ThreadPosition {
 };
 
 // A task is cut into slices, each one block's work. The slices of a task interleave.
-template <class Task>
+template <class Task, int kBytes = 32000>
 struct Table {
-  static constexpr int kCapacity = 32000 / (sizeof(Task) + sizeof(int));
+  static constexpr int kCapacity = kBytes / (sizeof(Task) + sizeof(int));
 
   int size;
   int first_slice[kCapacity + 1];
@@ -70,12 +70,12 @@ inline constexpr int kMaxSlices = 1 << 20;
 
 // Fills `table` and calls run(), as often as it takes to serve all tasks. A slice
 // gives each thread about `per_thread` of the task's `length`.
-template <class Task, class Run>
+template <class Task, int kBytes, class Run>
 void for_each_table(const Queue& queue, const std::vector<Task>& tasks, int64_t Task::* length,
-                    int64_t per_thread, int max_slices, Table<Task>& table, Run run) {
+                    int64_t per_thread, int max_slices, Table<Task, kBytes>& table, Run run) {
   const int64_t per_slice = per_thread * queue.threads;
-  for (size_t start = 0; start < tasks.size(); start += Table<Task>::kCapacity) {
-    table.size = static_cast<int>(std::min<size_t>(Table<Task>::kCapacity, tasks.size() - start));
+  for (size_t start = 0; start < tasks.size(); start += table.kCapacity) {
+    table.size = static_cast<int>(std::min<size_t>(table.kCapacity, tasks.size() - start));
     table.first_slice[0] = 0;
     for (int i = 0; i < table.size; ++i) {
       table.tasks[i] = tasks[start + i];

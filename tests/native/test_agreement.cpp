@@ -132,6 +132,16 @@ void check_errors(CpuWay way) {
     expect_error<TrainingError>({"parameter 'p2' differs"},
                                 [&] { model.engine.step(model.sgd(), 0); });
   });
+  // With one bucket, a collective transport expects the headers inside its allreduce.
+  with_models(way, Role::kReplicated, [](Model& model, int rank) {
+    for (int pass = 0; pass < 4; ++pass) model.backward();
+    model.engine.barrier(Operation::kNewPlan, 0);
+    for (int pass = 0; pass < 8; ++pass) model.backward();
+    expect_error<TrainingError>(
+        {"rank 0 is averaging gradients while rank 2 is taking in a new"},
+        [&] { rank == 2 ? model.engine.barrier(Operation::kNewPlan, 0) : model.backward(); });
+    CHECK(model.gradients[0][0] == (rank == 2 ? kRanks - 1 : 2 * rank), "a false mean was written");
+  });
   with_models(way, Role::kReplicated, [](Model& model, int rank) {
     expect_error<std::exception>({"'p1' has a sparse gradient"}, [&] {
       model.engine.begin_backward(Overlap::kReduce, {}, {});

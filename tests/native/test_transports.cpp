@@ -5,6 +5,7 @@
 #include <random>
 
 #include "native/model.h"
+#include "native/scenario.h"
 
 namespace fastdp::test {
 namespace {
@@ -138,7 +139,7 @@ void check_collectives_of_a_steady_pass(int buckets) {
     const int64_t before = self.communicator->posted;
     model.backward();
     const int64_t made = self.communicator->posted - before;
-    CHECK(made == (buckets == 1 ? 2 : buckets + 2), made, " collectives for ", buckets, " buckets");
+    CHECK(made == (buckets == 1 ? 1 : buckets + 2), made, " collectives for ", buckets, " buckets");
   });
 }
 
@@ -234,6 +235,22 @@ void check_writes_to_pieces(CpuWay way) {
   });
 }
 
+void check_memory_from_the_caller() {
+  on_cpu_ranks(CpuWay::kCollective, scenario_plan(2), [](const CpuRank& self) {
+    int64_t given = 0;
+    const auto allocate = [&](int64_t bytes) {
+      const Buffer buffer = self.device->allocate(bytes);
+      std::memset(buffer.at(0), 0xff, bytes);
+      given += bytes;
+      return buffer;
+    };
+    const auto transport =
+        make_collective_transport(self.device, *self.plan, self.rank, self.communicator, allocate);
+    CHECK(given > self.plan->arena_bytes + self.plan->shard_bytes, "only ", given, " bytes");
+    Scenario(self.plan, self.device, transport, self.rank).run(Overlap::kReduce);
+  });
+}
+
 // The first model's weights are still on their way when the second averages its gradients.
 void check_two_models_on_one_communicator() {
   const auto other_plan = plan_of({500, 500}, Role::kReplicated, 2, 1);
@@ -275,5 +292,6 @@ int main() {
   }
   for (const int buckets : {1, 3}) check_collectives_of_a_steady_pass(buckets);
   check_gradients_that_are_views_of_the_arena();
+  check_memory_from_the_caller();
   check_two_models_on_one_communicator();
 }
