@@ -39,8 +39,8 @@ using Receiver = std::function<void(const Board& board, int64_t words)>;
 // Calls marked collective must come in the same order on every rank. All take effect in the order
 // of the device's work, and their results are there after wait().
 //
-// open, exchange and broadcast may only queue their transfer. It then leaves in one launch with the
-// next bucket, so a check costs no launch of its own.
+// open and exchange may only queue their report. It then leaves in one launch with the next data,
+// so a check costs no launch of its own.
 class Transport {
  public:
   // Writes this rank's segments of a chunk, each at its Segment::in_part in `part`.

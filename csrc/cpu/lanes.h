@@ -97,12 +97,12 @@ struct Access {
 
   // A hint, harmless past the array's end. The hardware's own prefetching stops at each page.
   static FASTDP_INLINE void fetch_ahead(const char* array, int64_t index) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (index + kAhead) * sizeof(T);
+    const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T) + kBytesAhead;
     __builtin_prefetch(reinterpret_cast<const void*>(address));
   }
 
  private:
-  static constexpr int64_t kAhead = 512;  // elements
+  static constexpr int64_t kBytesAhead = 1024;
 
   static FASTDP_INLINE Words to_bfloat16(Floats value) {
     const Words bits = (Words)value;

@@ -138,13 +138,17 @@ struct Loops {
     task.scalars = scalars_of(task);
     const float factor = task.pending ? *task.pending : 1.0f;
     for_each_run(task.count, [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
-      Weights::fetch_ahead(task.gradient, i);
       Weights::fetch_ahead(task.weight, i);
       if constexpr (kMaster) States::fetch_ahead(master, i);
       for (int k = 0; k < Formula::kStates; ++k) States::fetch_ahead(task.state[k], i);
-      if (task.copy) Weights::fetch_ahead(task.copy, i);
+      Weights::fetch_ahead(task.gradient, i);
+      constexpr int kVectors = decltype(vectors)::value;
+      Vector gradients[kVectors];
+      for (int v = 0; v < kVectors; ++v)
+        gradients[v] = Weights::load(task.gradient, i + v * kLanes, n);
+      typename Weights::Bits results[kVectors];
 #pragma GCC unroll 2
-      for (int v = 0; v < decltype(vectors)::value; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         const int64_t at = i + v * kLanes;
         Vector w = Weights::load(task.weight, at, n);
         if constexpr (kMaster) {
@@ -154,15 +158,17 @@ struct Loops {
         Vector h[kMaxStates];
         for (int k = 0; k < Formula::kStates; ++k) h[k] = States::load(task.state[k], at, n);
 
-        w = rules::updated<Formula>(task.scalars, w, Weights::load(task.gradient, at, n) * factor,
-                                    h);
+        w = rules::updated<Formula>(task.scalars, w, gradients[v] * factor, h);
 
         for (int k = 0; k < Formula::kStates; ++k) States::store(task.state[k], at, n, h[k]);
         if constexpr (kMaster) States::store(master, at, n, w);
-        const auto bits = Weights::narrow(w);
-        Weights::store_bits(task.weight, at, n, bits);
-        if (task.copy) Weights::store_bits(task.copy, at, n, bits);
+        results[v] = Weights::narrow(w);
+        Weights::store_bits(task.weight, at, n, results[v]);
       }
+      if (!task.copy) return;
+      Weights::fetch_ahead(task.copy, i);
+      for (int v = 0; v < kVectors; ++v)
+        Weights::store_bits(task.copy, i + v * kLanes, n, results[v]);
     });
   }
 
