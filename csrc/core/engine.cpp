@@ -10,6 +10,8 @@ namespace {
 
 // A smaller part would cost more to set up than to read.
 constexpr int64_t kLeastComparedBytes = 4096;
+// A sharded weight of this size or less is compared whole in every step.
+constexpr int64_t kLeastComparedShardedBytes = 64 << 10;
 
 }  // namespace
 
@@ -58,6 +60,8 @@ void Engine::bind_weights(std::vector<char*> weights) {
   });
 }
 
+// An edit on one rank stays in a replicated weight, so it can wait for its part's turn. The gather
+// overwrites it in a sharded weight, so every one of those has some part compared in every step.
 std::vector<Extent> Engine::weights_to_compare(const std::vector<Role>& roles, int64_t turn,
                                                bool whole) const {
   std::vector<Extent> extents;
@@ -66,8 +70,12 @@ std::vector<Extent> Engine::weights_to_compare(const std::vector<Role>& roles, i
     if (!spec.compared || !weights_[parameter]) continue;
     if (std::find(roles.begin(), roles.end(), spec.role) == roles.end()) continue;
     const int64_t bytes = spec.count * size_of(spec.dtype);
-    const int64_t part = round_up(bytes / kChecksumPeriod + 1, kLeastComparedBytes);
-    const int64_t start = (turn + parameter) % kChecksumPeriod * part;
+    const bool sharded = spec.role == Role::kSharded;
+    const int64_t part = round_up(bytes / kChecksumPeriod + 1,
+                                  sharded ? kLeastComparedShardedBytes : kLeastComparedBytes);
+    const int64_t turns =
+        sharded ? std::max<int64_t>((bytes + part - 1) / part, 1) : kChecksumPeriod;
+    const int64_t start = (turn + parameter) % turns * part;
     if (whole) {
       extents.push_back({parameter, weights_[parameter], bytes});
     } else if (start < bytes) {

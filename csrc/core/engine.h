@@ -32,7 +32,7 @@ struct GradientPiece {
 // the streams that were passed.
 class Engine {
  public:
-  // Weights are compared across ranks in this many parts, one in each pass or step.
+  // Weights are compared across ranks in at most this many parts, one in each pass or step.
   static constexpr int64_t kChecksumPeriod = 16;
   // The order in which buckets fill up is learnt in the first few reductions.
   static constexpr int64_t kLearningReductions = 2;

@@ -77,8 +77,9 @@ struct ChecksumTask {
 // MurmurHash3's finalizer, of the word keyed by its place. It is one-to-one, so a change in one
 // word always shows, and far from linear, so other changes cancel once in about 2^32 times. A sum
 // of such terms may be taken in any order.
-FASTDP_INLINE uint32_t checksum_term(uint32_t word, uint32_t index) {
-  uint32_t x = word ^ (index + 1) * 0x9e3779b9u;
+template <class Word>  // uint32_t, or a vector of them
+FASTDP_INLINE Word checksum_term(Word word, Word index) {
+  Word x = word ^ (index + 1) * 0x9e3779b9u;
   x = (x ^ x >> 16) * 0x85ebca6bu;
   x = (x ^ x >> 13) * 0xc2b2ae35u;
   return x ^ x >> 16;

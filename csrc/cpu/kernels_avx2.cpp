@@ -9,6 +9,7 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   using Floats = float __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));
+  using Pairs = uint64_t __attribute__((vector_size(32)));
   using Halves = uint16_t __attribute__((vector_size(16)));
   using Doubles = double __attribute__((vector_size(32)));
 

@@ -11,6 +11,7 @@ struct Avx512 {
   static constexpr __mmask16 kAll = 0xffff;
   using Floats = float __attribute__((vector_size(64)));
   using Words = uint32_t __attribute__((vector_size(64)));
+  using Pairs = uint64_t __attribute__((vector_size(64)));
   using Halves = uint16_t __attribute__((vector_size(32)));
   using Doubles = double __attribute__((vector_size(64)));
 

@@ -8,6 +8,7 @@ struct Portable {
   static constexpr int kLanes = 4;
   using Floats = float __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
+  using Pairs = uint64_t __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(8)));
   using Doubles = double __attribute__((vector_size(16)));
 

@@ -2,7 +2,8 @@
 //
 // `Isa` is defined in an unnamed namespace by each kernels_*.cpp, which keeps everything that is
 // instantiated here private to the file that was compiled for that instruction set. It supplies:
-//   kLanes; the vector types Floats, Words (32-bit), Halves (16-bit) and Doubles (half as many);
+//   kLanes; the vector types Floats, Words (32-bit) and Halves (16-bit);
+//   Doubles and Pairs (64-bit words), with half as many lanes;
 //   low_doubles(Floats) and high_doubles(Floats);
 //   square_root(Floats); widen_half(Halves); narrow_half(Floats);
 //   extend(Halves) to Words and shorten(Words), all below 2^16, to Halves;

@@ -115,17 +115,30 @@ struct Loops {
   }
 
   static uint64_t checksum(const ChecksumTask& task, int64_t first_word) {
-    const auto term = [data = task.data](int64_t at, uint32_t index, int64_t bytes)
-                          FASTDP_INLINE_LAMBDA {
-                            uint32_t word = 0;
-                            __builtin_memcpy(&word, data + 4 * at, bytes);
-                            return checksum_term(word, index);
-                          };
-    const int64_t words = task.bytes / 4;
-    uint32_t index = first_word;
+    using Words = typename Isa::Words;
+    using Pairs = typename Isa::Pairs;
+    const auto [data, bytes, out] = task;
+    Words indices;
+    for (int lane = 0; lane < kLanes; ++lane) indices[lane] = first_word + lane;
+    // Each pair of terms is added as one number, high << 32 | low, and the highs again by
+    // themselves.
+    Pairs pairs{}, highs{};
+    int64_t i = 0;
+    for (; 4 * (i + kLanes) <= bytes; i += kLanes, indices += kLanes) {
+      Access<Isa, float>::fetch_ahead(data, i);
+      const Pairs terms =
+          (Pairs)checksum_term(Access<Isa, float>::load_bits(data, i, kLanes), indices);
+      pairs += terms;
+      highs += terms >> 32;
+    }
     uint64_t result = 0;
-    for (int64_t at = 0; at < words; ++at) result += term(at, index++, 4);
-    return result + (task.bytes % 4 ? term(words, index, task.bytes % 4) : 0);
+    for (int k = 0; k < kLanes / 2; ++k) result += pairs[k] - (highs[k] << 32) + highs[k];
+    for (; 4 * i < bytes; ++i) {
+      uint32_t word = 0;
+      __builtin_memcpy(&word, data + 4 * i, bytes - 4 * i < 4 ? bytes - 4 * i : 4);
+      result += checksum_term<uint32_t>(word, first_word + i);
+    }
+    return result;
   }
 
   // Scales the gradient, decays, applies the rule, and writes the weight and its copy.

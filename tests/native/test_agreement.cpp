@@ -108,12 +108,23 @@ void check_errors(CpuWay way) {
     model.pending[1] = rank;
     model.engine.step(model.sgd(), 0);
   });
+  // The very next step finds any edit of a small weight, and an edit of all of a large one.
   expect_failure(way, "parameter 'p2' differs", [](Model& model, int rank) {
     model.weights[2][6] = rank;
-    Step step = model.sgd();
-    step.compares_all_weights = true;
-    model.engine.step(step, 0);
+    model.engine.step(model.sgd(), 0);
   });
+  expect_failure(way, "parameter 'p0' differs", [](Model& model, int rank) {
+    std::fill(model.weights[0].begin(), model.weights[0].end(), rank);
+    model.engine.step(model.sgd(), 0);
+  });
+  for (const int element : {0, 49999}) {
+    expect_failure(way, "parameter 'p0' differs", [&](Model& model, int rank) {
+      model.weights[0][element] = rank;
+      Step step = model.sgd();
+      step.compares_all_weights = true;
+      model.engine.step(step, 0);
+    });
+  }
   expect_failure(way, "parameter 'p0' differs", [](Model& model, int rank) {
     for (int step = 0; step < Engine::kChecksumPeriod; ++step) {
       model.weights[0][777] = rank;
@@ -128,8 +139,8 @@ void check_errors(CpuWay way) {
   });
 
   with_models(way, Role::kSharded, [](Model& model, int rank) {
-    model.weights[2][6] = rank;
-    expect_error<TrainingError>({"parameter 'p2' differs"},
+    model.weights[0][49999] = rank;  // the first step compares everything
+    expect_error<TrainingError>({"parameter 'p0' differs"},
                                 [&] { model.engine.step(model.sgd(), 0); });
   });
   // With one bucket, a collective transport expects the headers inside its allreduce.
