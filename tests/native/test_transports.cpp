@@ -72,13 +72,16 @@ void check_bits_of_random_plan(CpuWay way, unsigned seed) {
             kind == 2 ? 0 : -1,
             1};
   }
+  const bool is_large = seed % 12 == 0;  // enough for a device to cut its tasks among threads
+  if (is_large) specs[0].count = 20011 * ranks;
   const auto plan = std::make_shared<Plan>(specs, ranks, 1 + random() % 20000,
                                            static_cast<Compression>(random() % 3));
-  plan->chunk_bytes = random() % 8000;
+  plan->chunk_bytes = is_large ? 0 : random() % 8000;
   const auto gradient = [&](int rank, int index) {
     return random_gradient(specs[index], (seed * 8 + rank) * 16 + index);
   };
   on_cpu_ranks(way, plan, [&](const CpuRank& self) {
+    self.device->set_threads(1 + self.rank % 2);
     const std::vector<float> pending(plan->size(), 1);
     Engine engine(plan, self.device, self.transport, self.rank, pending.data());
     std::vector<std::vector<char>> ours(plan->size());
