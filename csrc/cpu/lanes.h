@@ -2,7 +2,8 @@
 //
 // `Isa` is defined in an unnamed namespace by each kernels_*.cpp, which keeps everything that is
 // instantiated here private to the file that was compiled for that instruction set. It supplies:
-//   kLanes; the vector types Floats, Words (32-bit), Halves (16-bit) and Doubles (half as many);
+//   kLanes; the vector types Floats, Words (32-bit) and Halves (16-bit);
+//   Doubles and Pairs (64-bit words), with half as many lanes;
 //   low_doubles(Floats) and high_doubles(Floats);
 //   square_root(Floats); widen_half(Halves); narrow_half(Floats);
 //   extend(Halves) to Words and shorten(Words), all below 2^16, to Halves;
@@ -97,12 +98,12 @@ struct Access {
 
   // A hint, harmless past the array's end. The hardware's own prefetching stops at each page.
   static FASTDP_INLINE void fetch_ahead(const char* array, int64_t index) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (index + kAhead) * sizeof(T);
+    const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T) + kBytesAhead;
     __builtin_prefetch(reinterpret_cast<const void*>(address));
   }
 
  private:
-  static constexpr int64_t kAhead = 512;  // elements
+  static constexpr int64_t kBytesAhead = 1024;
 
   static FASTDP_INLINE Words to_bfloat16(Floats value) {
     const Words bits = (Words)value;
