@@ -14,6 +14,8 @@ from fastdp.monitor.monitor import Monitor
 from fastdp.parallel.options import Averaging
 from fastdp.parallel.wrapper import DistributedDataParallel, fuse
 
+__version__ = "0.2.0"
+
 if _typing.TYPE_CHECKING:
     from fastdp.solver.config import SolverConfig
     from fastdp.solver.net import Net

@@ -235,12 +235,6 @@ def move_inputs(wrapper: Any, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
     return moved[0][0], moved[1][0]
 
 
-def is_graphed(module: nn.Module) -> bool:
-    """Whether torch.cuda.make_graphed_callables() has replaced its `forward`."""
-    forward = vars(module).get("forward")
-    return getattr(forward, "__qualname__", "").startswith("make_graphed_callables.")
-
-
 # Process groups and libraries
 
 

@@ -26,10 +26,10 @@ void bind_step(py::module_& module) {
       .def("__eq__", &Hyper::operator==, py::is_operator());
 
   py::class_<Step>(module, "Step")
-      .def(py::init([](uint64_t optimizer, std::vector<Hyper> groups,
-                       std::vector<Setting> settings) {
-             return Step{optimizer, std::move(groups), {}, std::move(settings)};
-           }),
+      .def(py::init(
+               [](uint64_t optimizer, std::vector<Hyper> groups, std::vector<Setting> settings) {
+                 return Step{optimizer, std::move(groups), {}, std::move(settings)};
+               }),
            "optimizer"_a = 0, "groups"_a = py::list(), "settings"_a = py::list())
       .def_readwrite("settings", &Step::settings)
       .def_readwrite("leaves_gathering", &Step::leaves_gathering)

@@ -30,8 +30,12 @@ bool ParameterTable::take_moves() {
 
 void ParameterTable::follow_weights() {
   bool moved = false;
-  for (Row& row : rows_) {
+  for (int index = 0; index < engine_->plan().size(); ++index) {
+    Row& row = rows_[index];
     if (!row.form) continue;
+    // The engine writes to a sharded weight, so even other strides over the same memory matter.
+    moved |=
+        engine_->plan().parameters[index].role == Role::kSharded && !row.form->fits(row.parameter);
     const Address address = data_ptr(row.parameter);
     py::object dtype = dtype_of(row.parameter);
     moved |= address != row.address || !dtype.is(row.dtype);

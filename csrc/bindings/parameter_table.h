@@ -61,9 +61,9 @@ class ParameterTable : public std::enable_shared_from_this<ParameterTable> {
     py::object dtype;
 
     // During a reduction.
-    py::object sent;          // keeps the memory that the engine reads and writes
-    bool is_in_grad = true;   // `sent` is `.grad` itself
-    bool is_absent = false;   // from the graph of this backward pass
+    py::object sent;         // keeps the memory that the engine reads and writes
+    bool is_in_grad = true;  // `sent` is `.grad` itself
+    bool is_absent = false;  // from the graph of this backward pass
     bool has_fired = false;
   };
   const Row& row(int index) const { return rows_.at(index); }

@@ -1,5 +1,5 @@
-// A table in which a sharded gradient is freed as soon as it has been packed, and a lazy view of the
-// shards takes its place in `.grad`.
+// A table in which a sharded gradient is freed as soon as it has been packed, and a lazy view of
+// the shards takes its place in `.grad`.
 #pragma once
 
 #include "bindings/parameter_table.h"

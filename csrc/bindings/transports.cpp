@@ -1,4 +1,6 @@
-#include "bindings/bindings.h"
+#include <unistd.h>
+
+#include "bindings/tensor.h"
 #include "core/agreement.h"
 #include "cpu/shared_memory_transport.h"
 #include "cuda/backend.h"
@@ -56,6 +58,34 @@ Group make_group(int rank, int size, double timeout,
           std::move(log), check_signals, std::move(on_wait)};
 }
 
+// `allocate(bytes)` gives a tensor, which the buffer then owns. It may be None.
+std::shared_ptr<Transport> collective_transport(std::shared_ptr<Device> device, const Plan& plan,
+                                                int rank,
+                                                std::shared_ptr<Communicator> communicator,
+                                                const py::object& allocate) {
+  const Allocate from_torch = [&allocate, device](int64_t bytes) {
+    const py::gil_scoped_acquire gil;
+    py::object tensor = allocate(bytes);
+    char* const data = pointer<char>(data_ptr(tensor));
+    const int gpu = device_of(tensor).cast<int>();
+    const auto free = [owner = tensor.release(), device, process = getpid()](char*) {
+      if (!Py_IsInitialized() || getpid() != process) return;
+      try {
+        device->finish();  // torch knows nothing of our stream, and would reuse the memory at once
+      } catch (const std::exception&) {
+        // The model has reported that failure, and its work has been stopped.
+      }
+      const py::gil_scoped_acquire gil;
+      owner.dec_ref();
+    };
+    return Buffer{{data, free}, bytes, gpu};
+  };
+  const bool is_torchs = !allocate.is_none();
+  const py::gil_scoped_release without_gil;
+  return make_collective_transport(std::move(device), plan, rank, std::move(communicator),
+                                   is_torchs ? from_torch : nullptr);
+}
+
 std::vector<std::string> supported_cpu_kernels() {
   std::vector<std::string> names;
   for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.push_back(kernels->name);
@@ -98,13 +128,8 @@ void bind_transports(py::module_& module) {
   module.def("supported_cpu_kernels", supported_cpu_kernels);
   module.def("shared_memory_transport", cpu::make_shared_memory_transport, "device"_a, "plan"_a,
              "group"_a, WithoutGil());
-  module.def(
-      "collective_transport",
-      [](std::shared_ptr<Device> device, const Plan& plan, int rank,
-         std::shared_ptr<Communicator> communicator) {
-        return make_collective_transport(device, plan, rank, communicator);
-      },
-      "device"_a, "plan"_a, "rank"_a, "communicator"_a, WithoutGil());
+  module.def("collective_transport", collective_transport, "device"_a, "plan"_a, "rank"_a,
+             "communicator"_a, "allocate"_a);
   module.def("cuda_build", cuda::build_description);
   module.def("cuda_device", cuda::make_device, "gpu"_a, "group"_a, WithoutGil());
   module.def("cuda_stream_state", cuda::stream_state, "device"_a);

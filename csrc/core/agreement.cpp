@@ -114,7 +114,8 @@ std::string header_differs(Difference d, const std::vector<std::string>& names) 
       }
       [[fallthrough]];
     case kPlan:
-      return text(ranks, " are working on different models, optimizers, gradients or buffers. ",
+      return text(ranks, " are working on different models, optimizers, gradients or buffers, ",
+                  "or write different values to a sharded tensor. ",
                   "Make the same calls in the same order on every rank.");
     case kGradients:
     case kPending:

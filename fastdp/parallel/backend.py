@@ -129,10 +129,20 @@ class Backend:
     def _transport_for(self, layout: _C.Plan) -> _C.Transport:
         device = self.native_device
         if self.transport != "peer":
-            return _C.collective_transport(device, layout, self.peers.rank, self._link.communicator)
+            communicator = self._link.communicator
+            allocate = self._allocate_on_gpu if self.device.type == "cuda" else None
+            return _C.collective_transport(device, layout, self.peers.rank, communicator, allocate)
         if isinstance(device, _C.CpuDevice):
             return _C.shared_memory_transport(device, layout, self.peers.native())
         return _C.cuda_peer_transport(device, layout, self.peers.native())
+
+    def _allocate_on_gpu(self, size: int) -> torch.Tensor:
+        """From torch's allocator, which empties its cache if it must, and counts the memory."""
+        with torch.inference_mode(False):
+            memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+        # Work on the block's last use may still be queued, and the engine has a stream of its own.
+        torch.cuda.current_stream(self.device).synchronize()
+        return memory
 
     def _fall_back(self, error: UnavailableError) -> None:
         if not self._fallbacks:

@@ -7,21 +7,23 @@ ranks to compare in the next backward pass.
 
 import dataclasses
 import enum
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
+from fastdp.errors import TrainingError
 from fastdp.parallel import open_models, validation
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.backward import NextReduction, weakly
 from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.buffers import BufferSync
-from fastdp.parallel.inheritance import Inheritance
 from fastdp.parallel.notices import Notices
 from fastdp.parallel.options import Options
 from fastdp.parallel.parameters import (
@@ -32,7 +34,7 @@ from fastdp.parallel.parameters import (
 )
 from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan import Plan
-from fastdp.parallel.update.adoption import adopt_locally
+from fastdp.parallel.update.adoption import adopt_locally, is_local
 from fastdp.parallel.update.base import Update, optimizers_inside, parameters_of, update_of
 from fastdp.parallel.watch import watch_structure
 from fastdp.tensors import norms_of, tensors_in
@@ -56,8 +58,6 @@ class Coordinator:
     # None with a single rank, and once torch's reducer has taken over.
     plan: Plan | None = None
     buffers: BufferSync | None = None
-    # From join(): the state of optimizers that this rank had not seen by its end.
-    inheritance: Inheritance | None = None
     # Hears of each forward pass that records gradients: before_forward(), after_forward(output).
     observer: Any = None
 
@@ -69,13 +69,14 @@ class Coordinator:
         self.backend = self._new_backend()
         self.notices = Notices(peers.rank)
         self.steps = self.fused_steps = self._reductions = 0
-        self.is_handed_over = False
+        self.is_handed_over = self._has_lost_its_plan = False
         # A static graph may give a weight two gradients in a pass, as it may under DDP.
         self.may_repeat_gradients = False
         # Inside join(), once a rank has run out of inputs: what multiplies each mean.
         self._uneven_scale: float | None = None
         self._adoptions: weakref.WeakKeyDictionary[Optimizer, Adoption]
         self._adoptions = weakref.WeakKeyDictionary()
+        self._foreign_sizes: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._next = NextReduction()
         self._on_output_gradient = weakly(self._enter_from_output)
         self._on_end_of_backward = weakly(self._end_backward)
@@ -91,7 +92,7 @@ class Coordinator:
         self._note_structure()
         if self._check(parameters, why_torchs_reducer, is_first=True):
             self.plan = self._new_plan(parameters)
-            if options.forward_sync_buffers and shared_buffers(module):
+            if shared_buffers(module):  # the script may turn their broadcast on later
                 self.buffers = BufferSync(module, self.device, self.peers)
             self.backend.announce(options.shards)
         if options.init_sync:
@@ -130,6 +131,7 @@ class Coordinator:
 
     def _note_structure(self) -> None:
         self._structure = watch_structure(self.module)
+        self._foreign_sizes.clear()
         self._has_sync_batch_norm = any(
             isinstance(m, nn.SyncBatchNorm) for m in self.module.modules()
         )
@@ -183,7 +185,9 @@ class Coordinator:
 
     def _replace_plan(self, parameters: Sequence[ParameterInfo]) -> None:
         self._release_plan()  # first, so that its memory serves the new one
+        self._has_lost_its_plan = True
         self.plan = self._new_plan(parameters)
+        self._has_lost_its_plan = False
 
     def _release_plan(self) -> None:
         if self.plan:
@@ -226,10 +230,16 @@ class Coordinator:
     def before_forward(self, synchronises: bool, is_compiled: bool) -> None:
         """Local, unless the pass is to be averaged and the model has changed."""
         for update in self.updates():
-            update.abandon_step()
+            if update.thread == threading.get_ident():  # another may evaluate during a step
+                update.abandon_step()
         self.backend.native_device.check()  # a GPU may have failed since the last call
         if not torch.is_grad_enabled():
             return
+        if self._has_lost_its_plan:
+            raise TrainingError(
+                "an earlier error came while the buckets were being rebuilt, so gradients can no "
+                "longer be averaged. Call close() and fuse() again on every rank."
+            )
         if self.observer:
             self.observer.before_forward()
         if plan := self.plan:
@@ -248,7 +258,7 @@ class Coordinator:
 
     def broadcast_buffers(self) -> None:
         """Collective: for a loop that evaluates the plain model."""
-        if self.buffers and self.plan:
+        if self.buffers and self.plan and self.options.forward_sync_buffers:
             self.buffers.broadcast(self._buffer_engine())
 
     def _buffer_engine(self) -> _C.Engine:
@@ -312,6 +322,10 @@ class Coordinator:
         if self._needs_new_plan(plan, is_in_forward=False):
             self.replan()
             self.average_now()
+            for parameter in shared_parameters(self.module).values() if self.is_handed_over else ():
+                if parameter.grad is not None:  # torch's reducer comes too late for this pass
+                    grad = parameter.grad.data.div_(self.peers.size)
+                    self.peers.wait(dist.all_reduce(grad, group=self.peers.group, async_op=True))
 
     @property
     def sends_during_backward(self) -> bool:
@@ -393,6 +407,7 @@ class Coordinator:
     def adopt(self, optimizer: Optimizer, is_inner: bool = False) -> Adoption:
         if set(shared_parameters(self.module).values()).isdisjoint(parameters_of(optimizer)):
             kind = Adoption.FOREIGN
+            self._foreign_sizes[optimizer] = _size_of(optimizer)
         elif not torch_compat.has_step_hooks(optimizer):
             kind = Adoption.WRAPPER
             self.notices.log(
@@ -403,8 +418,6 @@ class Coordinator:
             kind = Adoption.WRAPPER
         else:
             kind = Adoption.INNER if is_inner else Adoption.OWN
-            if self.inheritance:
-                self.inheritance.give_to(optimizer)
             for limit in self._give_update(optimizer, kind).limits():
                 self.notices.log(limit)
         self._adoptions[optimizer] = kind
@@ -422,9 +435,12 @@ class Coordinator:
     def before_step(self, optimizer: Optimizer) -> None:
         """For any optimizer of the process."""
         kind = self._adoptions.get(optimizer)
-        # Another model's close() may have made it plain.
-        if kind is None or (kind in (Adoption.OWN, Adoption.INNER) and not update_of(optimizer)):
+        if kind is None or (
+            kind is Adoption.FOREIGN and self._foreign_sizes.get(optimizer) != _size_of(optimizer)
+        ):
             self.adopt(optimizer, is_inner=torch_compat.steps_in_progress() > 1)
+        elif kind in (Adoption.OWN, Adoption.INNER) and not update_of(optimizer):
+            self.adopt(optimizer, kind is Adoption.INNER)  # a sharded model's close() has undone it
 
     def after_step(self, optimizer: Optimizer) -> None:
         kind, update = self._adoptions.get(optimizer), update_of(optimizer)
@@ -484,8 +500,11 @@ class Coordinator:
         if self.plan and self.plan.engine.in_backward:  # releases the other ranks
             self.plan.engine.fail("the model was closed after a backward() that was interrupted")
         self._release_plan()
+        others = (other for other in open_models.all_open() if other is not self)
+        shared = [update for other in others for update in other.updates()]
         for update in self.updates():
-            update.uninstall()
+            if update not in shared or not is_local(update):
+                update.uninstall()
         self._adoptions.clear()
         self.buffers = None
         unregister, self._unregister = self._unregister, None
@@ -502,3 +521,7 @@ def models_over(module: nn.Module) -> list[Coordinator]:
         for model in open_models.all_open()
         if not ours.isdisjoint(shared_parameters(model.module).values())
     ]
+
+
+def _size_of(optimizer: Optimizer) -> int:
+    return sum(len(group["params"]) for group in optimizer.param_groups)

@@ -15,7 +15,7 @@ from fastdp import torch_compat
 from fastdp.errors import InputError
 from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.coordinator import Coordinator
-from fastdp.parallel.inheritance import Inheritance
+from fastdp.parallel.inheritance import inherit_optimizers
 from fastdp.parallel.parameters import shared_buffers, shared_parameters
 
 
@@ -32,7 +32,7 @@ def _give_join_a_deadline() -> None:
 
 
 class UnevenInputs(JoinHook):
-    def __init__(self, coordinator: Coordinator, divide_by_initial_world_size: bool) -> None:
+    def __init__(self, coordinator: Coordinator, divides_by_all: bool, syncs_buffers: bool) -> None:
         if coordinator.options.averaging:
             raise InputError(
                 "join() cannot be used with averaging. Give every rank the same number of batches, "
@@ -42,7 +42,8 @@ class UnevenInputs(JoinHook):
         self.peers = coordinator.peers
         self.has_ended = False
         self._coordinator = coordinator
-        self._divides_by_all = divide_by_initial_world_size
+        self._divides_by_all = divides_by_all
+        self._syncs_buffers = syncs_buffers
         self._is_uneven = False
 
     def before_forward(self, synchronises: bool, wants_buffers: bool) -> None:
@@ -80,7 +81,7 @@ class UnevenInputs(JoinHook):
         coordinator, module, self.has_ended = self._coordinator, self._coordinator.module, True
         are_last = self.peers.all_gather_json(is_last_joiner)
         source = max(rank for rank, is_last in enumerate(are_last) if is_last)
-        if coordinator.buffers:
+        if coordinator.buffers and self._syncs_buffers:
             self._broadcast(shared_buffers(module).values(), source)
             coordinator.buffers.is_broadcast_due = True
         if not self._is_uneven:
@@ -91,9 +92,7 @@ class UnevenInputs(JoinHook):
             if not has_grad or parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter) if has_grad else None
         self._broadcast([*parameters, *(p.grad for p in parameters if p.grad is not None)], source)
-        coordinator.inheritance = Inheritance(module, coordinator.optimizers, self.peers, source)
-        for optimizer in coordinator.optimizers:
-            coordinator.inheritance.give_to(optimizer)
+        inherit_optimizers(module, coordinator.optimizers, self.peers, source)
         coordinator.go_on_evenly()
 
     def _broadcast(self, tensors: Iterable[Tensor], source: int) -> None:

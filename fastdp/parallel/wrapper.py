@@ -184,6 +184,15 @@ class DistributedDataParallel(TorchDDP):
             _refuse_to_train()
         if self._coordinator is None:
             self._train_as_a_copy()
+        if (
+            self._uneven_inputs
+            and not self._uneven_inputs.has_ended
+            and torch_compat.is_join_enabled(self)
+        ):
+            raise InputError(
+                f"torch's reducer cannot take over inside join(), which it must because {reason}. "
+                "Make that call before join()."
+            )
         if not self._uses_torchs_reducer:
             coordinator_of(self).hand_over(reason)
             self._follow_hand_over()
@@ -218,13 +227,15 @@ class DistributedDataParallel(TorchDDP):
             self.close()
         if not self._uses_torchs_reducer and not self._is_closed and torch.is_grad_enabled():
             self._check_for_hand_over()
+        # First, since a new plan must not begin while some ranks have run out of inputs.
+        is_in_join = is_first_run and self._meet_in_join(synchronises)
         if self._coordinator and is_first_run:
             self._coordinator.before_forward(synchronises, is_compiled)
             self._follow_hand_over()
         if self._uses_torchs_reducer:
             return super()._pre_forward(*inputs, **kwargs)
-        if is_first_run:
-            self._sync_buffers_and_join(synchronises)
+        if is_first_run and not is_in_join and torch_compat.syncs_buffers(self):
+            self._sync_buffers_if_due(synchronises)
         return (
             torch_compat.move_inputs(self, inputs, kwargs) if self.device_ids else (inputs, kwargs)
         )
@@ -253,18 +264,20 @@ class DistributedDataParallel(TorchDDP):
         coordinator.start(None)
         self._coordinator = coordinator
         if self.process_group.size() > 1:
-            self._hand_over("it is a copy, or was unpickled")
+            self._hand_over("it is a copy, and so neither shards, compresses nor averages weights")
 
-    def _sync_buffers_and_join(self, synchronises: bool) -> None:
-        is_enabled = torch_compat.syncs_buffers(self)
-        is_wanted = is_enabled and self.require_forward_param_sync
-        hook, coordinator = self._uneven_inputs, self._coordinator
-        if hook and not hook.has_ended and torch_compat.is_join_enabled(self):
-            Join.notify_join_context(self)
-            hook.before_forward(synchronises, is_wanted and bool(self.modules_buffers))
-        elif coordinator and is_enabled:
-            coordinator.sync_buffers(is_wanted, synchronises)
-        elif self._evaluations and is_wanted:
+    def _meet_in_join(self, synchronises: bool) -> bool:
+        hook = self._uneven_inputs
+        if hook is None or hook.has_ended or not torch_compat.is_join_enabled(self):
+            return False
+        Join.notify_join_context(self)
+        hook.before_forward(synchronises, self.will_sync_module_buffers())
+        return True
+
+    def _sync_buffers_if_due(self, synchronises: bool) -> None:
+        if self._coordinator:
+            self._coordinator.sync_buffers(self.require_forward_param_sync, synchronises)
+        elif self._evaluations and self.require_forward_param_sync:
             evaluations, name = self._evaluations
             evaluations.exchange(name, plain_buffers(self.module))
 
@@ -317,7 +330,9 @@ class DistributedDataParallel(TorchDDP):
             return super().join_hook(**kwargs)  # type: ignore[no-any-return]
         # Under DDP it is the hook that divides, and always by the whole group's size.
         divides_by_all = kwargs.get("divide_by_initial_world_size", True) or self._has_comm_hook
-        self._uneven_inputs = UnevenInputs(coordinator_of(self), divides_by_all)
+        self._uneven_inputs = UnevenInputs(
+            coordinator_of(self), divides_by_all, torch_compat.syncs_buffers(self)
+        )
         return self._uneven_inputs
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
@@ -364,7 +379,7 @@ class DistributedDataParallel(TorchDDP):
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in _NOT_COPIED})
         self.broadcast_buffers = syncs_buffers
         self._use_stand_ins()
-        vars(self).pop("_is_copy", None)
+        self.device_type = self.device.type  # which the first release lacked
         if original := _originals.pop(token, None):
             self.process_group = original.process_group
             buffers = original._coordinator and original._coordinator.buffers

@@ -137,7 +137,7 @@ def is_refused(job):
     with pytest.raises(fastdp.FastdpError, match="nothing to compress"):
         averaged = fastdp.fuse(job.mlp(), averaging=fastdp.Averaging())
         averaged.register_comm_hook(None, default_hooks.bf16_compress_hook)
-    with pytest.raises(fastdp.FastdpError, match="Make the same calls"):
+    with pytest.raises(fastdp.FastdpError, match="rank 0 has compress='fp16' where rank 1"):
         model.register_comm_hook(None, HOOKS[[torch.float16, torch.bfloat16][job.rank]])
 
 

@@ -16,7 +16,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import SGD, AdamW, NAdam
 
@@ -349,7 +352,9 @@ def resumes_with_masters(job, kind, folder):
     model, optimizer = narrow(job, kind, master_weights=True)
     train_on_ones(job, model, optimizer, 3)
     saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
-    dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder / "with")
+    dcp.save(
+        {"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder / "with"
+    )
     train_on_ones(job, model, optimizer, 3)
     expected = weights(model), optimizer.state_dict()["state"]
 

@@ -170,7 +170,7 @@ def test_ranks_out_of_step(setting):
 def gradients_edited_unalike(job):
     for edit, pattern in [
         (lambda grad: grad.div_(1 + job.rank), r"edited \.grad differently"),
-        (lambda grad: grad.add_(job.randn(33)), r"wr[io]te"),
+        (lambda grad: grad.add_(job.randn(33)), "write different values"),
     ]:
         net = job.mlp()
         model, optimizer = job.start(SGD, net)

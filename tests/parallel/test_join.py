@@ -12,7 +12,16 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import fastdp
-from tests.twins import SETTINGS, assert_close, compare, compare_each, run_fused, saved_state, settings, weights
+from tests.twins import (
+    SETTINGS,
+    assert_close,
+    compare,
+    compare_each,
+    run_fused,
+    saved_state,
+    settings,
+    weights,
+)
 
 
 def uneven(batches, job, **options):

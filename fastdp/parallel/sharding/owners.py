@@ -137,7 +137,9 @@ class SplitUpdate(OwnUpdate):
     def _hide(self, hidden: set[int]) -> None:
         for group in self.optimizer.param_groups:
             shown = [id(parameter) not in hidden for parameter in group["params"]]
-            lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
+            lists: dict[str, Any] = {
+                key: group[key] for key in ("params", "param_names") if key in group
+            }
             self._lists.append((group, lists))
             group.update({key: list(compress(items, shown)) for key, items in lists.items()})
 

@@ -12,6 +12,10 @@ from fastdp.parallel.update.own import OwnUpdate
 from fastdp.parallel.update.rules import rule_for
 
 
+def is_local(update: Update) -> bool:
+    return type(update) in (FusedUpdate, OwnUpdate)
+
+
 def remove_local_update(optimizer: Optimizer) -> bool:
     """Makes way for another. Returns whether it asked for masters."""
     update = update_of(optimizer)
@@ -22,7 +26,7 @@ def remove_local_update(optimizer: Optimizer) -> bool:
 
 def adopt_locally(optimizer: Optimizer, master_weights: bool, devices: Devices | None) -> Update:
     """It keeps an update that another model has given it, if that does more than a local one."""
-    if (update := update_of(optimizer)) and type(update) not in (FusedUpdate, OwnUpdate):
+    if (update := update_of(optimizer)) and not is_local(update):
         return update
     master_weights |= remove_local_update(optimizer)
     if rule := rule_for(optimizer):

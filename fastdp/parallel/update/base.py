@@ -43,6 +43,7 @@ class Update:
     # About the latest step.
     is_stepping = was_fused = False
     why_not_fused: str | None = None
+    thread: int | None = None  # if it may have left something to `abandon_step`
 
     def __init__(self, optimizer: Optimizer, master_weights: bool) -> None:
         """Whatever `master_weights` says, a parameter whose state has a master keeps it."""

@@ -225,8 +225,9 @@ def stored_array(entry: Entry, key: str, parameter: Tensor) -> Tensor | None:
 def _why_torchs(group: Group) -> str | None:
     if group.get("differentiable"):
         return "it has differentiable=True"
-    if group.get("capturable") and any(parameter.is_cuda for parameter in group["params"][:1]):
-        return "it has capturable=True, and the kernel cannot be captured in a CUDA graph"
+    is_on_gpu = any(parameter.is_cuda for parameter in group["params"][:1])
+    if is_on_gpu and (group.get("capturable") or torch.cuda.is_current_stream_capturing()):
+        return "it is capturable, and the kernel cannot be captured in a CUDA graph"
     return None
 
 

@@ -4,6 +4,7 @@ Between the last hook before `step` and the first after it, each bf16 or fp16 Pa
 contents of an fp32 tensor. It is the same object, so whatever the optimizer knows about it holds.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -97,6 +98,7 @@ class OwnUpdate(Update):
         if self.is_stepping and depth > self._depth:
             return None
         self.abandon_step()
+        self.thread = threading.get_ident()
         self.needs_hooks = self.needs_hooks or self._holds_masters()  # it may be loaded in place
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         ours = self._closure_for(closure) if callable(closure) else None

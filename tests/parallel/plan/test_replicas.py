@@ -14,7 +14,9 @@ from tests.twins import SETTINGS, assert_close, compare, compare_each, run_fused
 
 @contextlib.contextmanager
 def one_warning(job, pattern):
-    with pytest.warns(UserWarning, match=pattern) if job.fused else contextlib.nullcontext() as seen:
+    with (
+        pytest.warns(UserWarning, match=pattern) if job.fused else contextlib.nullcontext() as seen
+    ):
         yield
     assert not job.fused or len(seen) == 1
 
