@@ -1,6 +1,7 @@
 """Gives back the names that pickles of earlier releases refer to. No program should use them."""
 
 import functools
+import importlib
 import sys
 import types
 from collections.abc import Callable
@@ -34,16 +35,19 @@ def _block() -> type:
     return OldBlock
 
 
-def _unset() -> type:
-    from fastdp.solver.config.fields import Unset
-
-    return Unset
+def _moved(module: str, name: str) -> Callable[[], object]:
+    return lambda: getattr(importlib.import_module(module), name)
 
 
 # By module and name. Each function imports what it needs when a pickle asks for it.
 _OLD_NAMES: dict[str, dict[str, Callable[[], object]]] = {
     "fastdp.netfile.schema": {"Block": _block},
-    "fastdp.solver.checks": {"_Unset": _unset},
+    "fastdp.netfile.layers.python": {
+        "BlobList": _moved("fastdp.netfile.layers.python_layer", "BlobList"),
+        "Python": _moved("fastdp.netfile.layers.python_layer", "Python"),
+        "Registered": _moved("fastdp.netfile.layers.registered", "Registered"),
+    },
+    "fastdp.solver.checks": {"_Unset": _moved("fastdp.solver.config.fields", "Unset")},
 }
 
 

@@ -10,18 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdp.caffe.passes import Passes
 from fastdp.caffe.process import settings
-from fastdp.caffe.weights import Layer, Weight, Weighted
+from fastdp.caffe.weights import Layer, LayerCallback, Weight, Weighted
 from fastdp.errors import InputError
 from fastdp.messages import did_you_mean, listed, quoted
-from fastdp.netfile import loading, wiring
+from fastdp.netfile import host_arrays, loading, wiring
 from fastdp.netfile.batches import Batch, Batches
-from fastdp.netfile.blob import Array, Blob, Mirror
+from fastdp.netfile.blob import Array
 from fastdp.netfile.data.memory import Arrays
 from fastdp.netfile.graph import Graph
 from fastdp.netfile.layers import base
 from fastdp.netfile.layers.data import DataLayer
-from fastdp.netfile.layers.python import TEST, TRAIN, Python
+from fastdp.netfile.layers.python_layer import TEST, TRAIN, Python
+from fastdp.solver.layers import Event
 
 FilePath = str | os.PathLike[str]
 
@@ -57,7 +59,6 @@ class Net(Weighted):
         super().__init__()
         self._show(graph.to(settings.device()), Batches(graph).next)
         self._follows_mode = True
-        self.clear_param_diffs()
         if weights is not None:
             self.copy_from(weights)
 
@@ -67,22 +68,19 @@ class Net(Weighted):
         blobs = [self._weights_of(layer) for layer in layers]
         views = [_view(layer, own) for layer, own in zip(layers, blobs, strict=True)]
         self._list_layers([layer.name for layer in layers], views, blobs)
-        held = {name: x for layer in graph.data_layers for name, x in layer.source.inputs.items()}
-        self.blobs = {name: held.get(name) or Blob(shape) for name, shape in graph.shapes().items()}
+        self._passes = Passes(graph, self._diffs)
+        self.blobs = self._passes.blobs
         self._blob_names = list(self.blobs)
         self.inputs = [top for layer in layers if layer.spec.type == "Input" for top in layer.tops]
         self.outputs = graph.output_names
         self.top_names = {layer.name: layer.tops for layer in layers}
         self.bottom_names = {layer.name: layer.bottoms for layer in layers}
         self.blob_loss_weights = {name: graph.loss_weights.get(name, 0.0) for name in self.blobs}
-        # The bottoms and tops of each layer's latest forward pass.
-        self._passes: dict[base.Layer, tuple[list[Tensor], Sequence[Tensor], list[Tensor]]] = {}
-        self._wants_diff = dict.fromkeys(self.blobs, bool(graph.definition.net.force_backward))
-        graph.observer = self._observe
+        self._sync()
 
     def _weights_of(self, layer: base.Layer) -> list[Weight]:
         return [
-            Weight(self, functools.partial(_tensor_of, layer, index), shape)
+            Weight(self._diffs, functools.partial(_tensor_of, layer, index), shape)
             for index, shape in enumerate(layer.blob_shapes)
         ]
 
@@ -101,37 +99,12 @@ class Net(Weighted):
         """Returns the outputs, or the tops of `end`, and the `blobs`. The next call reuses them."""
         first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
         self._fill(inputs, self.inputs, "data")
-        self._write_back_blobs()
-        if self._follows_mode and self.model.device != settings.device():
-            self.model.to(settings.device())
-            self.clear_param_diffs()
-        graph, device = self.model, self.model.device
-        steps = graph.steps[first : last + 1]
-        batch = self._next_batch() if any(isinstance(s.layer, DataLayer) for s in steps) else {}
-        for step in steps:
-            layer, final = step.layer, list[Tensor]()
-            bottoms = [
-                self.blobs[name]
-                .values.tensor(device)
-                .detach()
-                .requires_grad_(self._wants_diff[name])
-                for name in layer.bottoms
-            ]
-            if isinstance(layer, DataLayer):
-                tops: Sequence[Tensor] = [batch[name] for name in layer.tops]
-            else:
-                with torch.enable_grad():
-                    options = {"final": final} if step.overwriter else {}
-                    tops = graph.run_layer(layer, list(bottoms), options)
-            for name in step.aliases:
-                self.blobs[name].hold(tops[0].reshape(self.blobs[name].shape))
-            self._passes[layer] = bottoms, tops, final
-            for name, top in zip(layer.tops, tops, strict=False):
-                if name:
-                    self.blobs[name].hold(top)
-                    self._wants_diff[name] = (
-                        top.requires_grad or graph.definition.net.force_backward
-                    )
+        self._sync()
+        if self._follows_mode:
+            self._move_to(settings.device())
+        has_data = any(isinstance(x, DataLayer) for x in self.model.layers[first : last + 1])
+        self._passes.forward(range(first, last + 1), self._next_batch() if has_data else {})
+        self._sync()
         wanted = [*(self.outputs if end is None else self.top_names[end]), *(blobs or ())]
         return {name: self.blobs[name].data for name in wanted if name}
 
@@ -145,89 +118,46 @@ class Net(Weighted):
         """Adds to the weights' diffs. Returns those of the inputs, or of the bottoms of `end`."""
         last, first = self._index(start, len(self.layers) - 1), self._index(end, 0)
         self._fill(outputs, self.outputs, "diff")
-        self.model.set_loss_scale(1.0)
-        if not self._diffs:
-            self.clear_param_diffs()
-        # What the layers so far have sent to each of their bottoms; None if they sent nothing.
-        sent: dict[str, Tensor | None] = {}
-        for step in reversed(self.model.steps[first : last + 1]):
-            layer = step.layer
-            if layer not in self._passes:
-                raise InputError(f"Call forward() first: {quoted(layer.name)} has not run yet.")
-            bottoms, tops, final = self._passes[layer]
-            if step.overwriter:
-                final[:] = [self.blobs[step.overwriter.tops[0]].values.tensor(self.model.device)]
-            seeds = [
-                (top, diff)
-                for index, top in enumerate(tops[: len(layer.tops)])
-                if (diff := self._diff_of_top(layer, index, top, sent, outputs)) is not None
-                and top.requires_grad
-            ]
-            self._backward_through(layer, bottoms, seeds, sent)
+        self._sync()
+        self._diffs.drop_gradients()
+        self._passes.backward(range(first, last + 1), {})
+        self._sync()
         wanted = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())]
         return {name: self.blobs[name].diff for name in wanted}
 
-    def _diff_of_top(
-        self,
-        layer: base.Layer,
-        index: int,
-        top: Tensor,
-        sent: dict[str, Tensor | None],
-        given: Mapping[str, Array],
-    ) -> Tensor | None:
-        name, weight = layer.tops[index], layer.loss_weights[index] if layer.loss_weights else 0
-        if name in sent or (weight and name not in given):
-            diff = sent.pop(name, None)
-            if weight:
-                diff = torch.full_like(top, weight) if diff is None else diff + weight
-                if name:
-                    self.blobs[name].gradient.set(diff)
-            return diff
-        gradient = self.blobs[name].gradient if name else None
-        return gradient.tensor(top.device) if gradient and gradient.is_set else None
-
-    def _backward_through(
-        self,
-        layer: base.Layer,
-        bottoms: list[Tensor],
-        seeds: list[tuple[Tensor, Tensor]],
-        sent: dict[str, Tensor | None],
-    ) -> None:
-        weights = list(dict.fromkeys(slot.tensor for slot in layer.slots))
-        wanted = [x for x in (*bottoms, *weights) if x.requires_grad]
-        found: dict[Tensor, Tensor | None] = {}
-        if seeds and wanted:
-            tops, diffs = zip(*seeds, strict=True)
-            results = torch.autograd.grad(tops, wanted, diffs, retain_graph=True, allow_unused=True)
-            found = dict(zip(wanted, results, strict=True))
-        for name, bottom in zip(layer.bottoms, bottoms, strict=True):
-            earlier = sent.setdefault(name, None)
-            if (diff := found.get(bottom)) is not None:
-                sent[name] = diff = diff if earlier is None else earlier + diff
-                self.blobs[name].gradient.set(diff)
-        for weight in weights:
-            if (diff := found.get(weight)) is not None:
-                self._diffs[weight].array()[...] += diff.cpu().numpy()
-
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Array) -> dict[str, Array]:
         """Runs any number of items through the net, a batch at a time."""
-        if not inputs:
-            raise InputError(f"forward_all needs an array for each input: {listed(self.inputs)}.")
-        name, items = next(iter(inputs.items()))
-        size, blobs = self.blobs[name].num, list(blobs or ())
-        parts: dict[str, list[Array]] = {}
-        for first in range(0, len(items), size):
-            rows = np.arange(first, first + size)
-            batch = {name: np.take(x, rows, axis=0, mode="clip") for name, x in inputs.items()}
-            for name, top in self.forward(blobs, None, None, **batch).items():
-                parts.setdefault(name, []).append(np.array(top, ndmin=1))
-        return {name: np.concatenate(tops)[: len(items)] for name, tops in parts.items()}
+        return self._in_batches(inputs, blobs, None)[0]
 
-    def clear_param_diffs(self) -> None:
-        for slot in self.model.keyed_slots():
-            mirror = self._diffs.setdefault(slot.tensor, Mirror(slot.shape))
-            if mirror.is_set:
-                mirror.array()[...] = 0
+    def forward_backward_all(
+        self,
+        blobs: Iterable[str] | None = None,
+        diffs: Iterable[str] | None = None,
+        **arrays: Array,
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Takes the inputs and the outputs' diffs. Returns the outputs and the inputs' diffs."""
+        return self._in_batches(arrays, blobs, list(diffs or ()))
+
+    def _in_batches(
+        self, arrays: Mapping[str, Array], blobs: Iterable[str] | None, diffs: list[str] | None
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Zeros fill the last batch. Without `diffs` there is no backward pass."""
+        seeds = set() if diffs is None else arrays.keys() & self.outputs
+        if not (inputs := [name for name in arrays if name not in seeds]):
+            raise InputError(f"Pass an array for each input: {listed(self.inputs)}.")
+        _require_all(inputs, self.inputs)
+        count, size, blobs = len(arrays[inputs[0]]), self.blobs[inputs[0]].num, list(blobs or ())
+        parts: tuple[dict[str, list[Array]], ...] = {}, {}
+        for first in range(0, count, size):
+            batch = {name: _padded(x[first : first + size], size) for name, x in arrays.items()}
+            results = [self.forward(blobs, None, None, **{name: batch[name] for name in inputs})]
+            if diffs is not None:
+                results.append(self.backward(diffs, None, None, **{x: batch[x] for x in seeds}))
+            for part, result in zip(parts, results, strict=False):
+                for name, values in result.items():
+                    part.setdefault(name, []).append(np.array(values, ndmin=1))
+        tops, gradients = ({k: np.concatenate(x)[:count] for k, x in p.items()} for p in parts)
+        return tops, gradients
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         for layer in self.model.data_layers:
@@ -237,23 +167,30 @@ class Net(Weighted):
 
     def share_with(self, other: "Net") -> None:
         """From now on, the layers that both nets have use the weights of `other`."""
-        self._write_back_blobs()
+        self._sync()
+        other._sync()
         namesakes = wiring.by_name(other.model.layers)
         for layer in self.model.layers:
             if layer.slots and namesakes.get(layer.name):
                 with wiring.blamed(layer.spec):
-                    wiring.borrow(layer, namesakes[layer.name].pop(0))
-        self._host_copies = other._host_copies
-        self.clear_param_diffs()
+                    self._borrow(layer, namesakes[layer.name].pop(0))
+        self._sync()
 
-    def _observe(self, layer: base.Layer, tops: Sequence[Tensor]) -> None:
-        """Shows the blobs of a pass that the solver makes."""
-        self._passes.pop(layer, None)
-        for name, top in zip(layer.tops, tops, strict=False):
-            if name:
-                self.blobs[name].hold(top)
-                if top.requires_grad:
-                    top.register_hook(functools.partial(_show_diff, self.blobs[name]))
+    def _borrow(self, layer: base.Layer, lender: base.Layer) -> None:
+        wiring.borrow(layer, lender)
+
+    def _move_to(self, device: torch.device) -> None:
+        """Each tensor stays the same object, which the arrays that scripts have are tied to."""
+        if self.model.device != device:
+            for slot in self.model.keyed_slots():
+                slot.tensor.data = slot.tensor.data.to(device)
+            host_arrays.sync()
+
+    def _on(self, event: Event, callback: LayerCallback) -> None:
+        self._passes.callbacks.setdefault(event, []).append(callback)
+
+    def _sync(self) -> None:
+        self._passes.sync()
 
     def _index(self, name: str | None, default: int) -> int:
         if name is not None and name not in self._layer_names:
@@ -263,8 +200,8 @@ class Net(Weighted):
         return default if name is None else self._layer_names.index(name)
 
     def _fill(self, arrays: Mapping[str, Array], names: list[str], side: str) -> None:
-        if arrays and set(arrays) != set(names):
-            raise InputError(f"Pass an array for each of {listed(names)}; got {listed(arrays)}.")
+        if arrays:
+            _require_all(list(arrays), names)
         for name, array in arrays.items():
             blob = self.blobs[name]
             try:
@@ -278,9 +215,13 @@ class Net(Weighted):
                 ) from None
 
 
-def _show_diff(blob: Blob, diff: Tensor | None) -> None:
-    if diff is not None:
-        blob.gradient.set(diff)
+def _require_all(given: list[str], names: list[str]) -> None:
+    if set(given) != set(names):
+        raise InputError(f"Pass an array for each of {listed(names)}; got {listed(given)}.")
+
+
+def _padded(rows: Array, size: int) -> Array:
+    return np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * (np.ndim(rows) - 1))
 
 
 def _tensor_of(layer: base.Layer, index: int) -> Tensor:

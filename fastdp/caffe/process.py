@@ -1,7 +1,9 @@
 """Caffe's settings for a whole process. None of them starts CUDA, so a parent may still fork."""
 
+import contextlib
 import operator
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +31,8 @@ class Settings:
 
 
 settings = Settings()
+# The moment at which timers now start and stop, if that is not the present.
+_past: clock.Mark | None = None
 
 
 def set_mode_gpu() -> None:
@@ -87,11 +91,15 @@ class Timer:
 
     def start(self) -> None:
         self._device = settings.device()
-        self._start, self._stop = clock.mark(self._device), None
+        self._called = clock.mark(self._device)
+        self._start, self._stop = self._called if _past is None else _past, None
 
     def stop(self) -> None:
         if self._start is not None and self._stop is None:
-            self._stop = clock.mark(self._device)
+            if self._start is _past:  # it times only what the callback does
+                self._start, self._stop = self._called, clock.mark(self._device)
+            else:
+                self._stop = clock.mark(self._device) if _past is None else _past
 
     @property
     def ms(self) -> float:
@@ -100,6 +108,16 @@ class Timer:
         if self._start is None or self._stop is None:
             return 0.0
         return clock.milliseconds(self._start, self._stop)
+
+
+@contextlib.contextmanager
+def timers_set_to(moment: clock.Mark | None) -> Iterator[None]:
+    global _past
+    _past = moment
+    try:
+        yield
+    finally:
+        _past = None
 
 
 def _at_least(least: int, value: int, function: str) -> int:

@@ -1,8 +1,9 @@
 """pycaffe's solver classes, on top of fastdp.Solver."""
 
+import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from fastdp.caffe.nccl import NCCL
-from fastdp.caffe.process import settings
-from fastdp.caffe.solver_nets import TestNetFile, TrainNet, TrainNetFile
+from fastdp.caffe.net import Net
+from fastdp.caffe.process import settings, timers_set_to
+from fastdp.caffe.solver_nets import DIFFS, TestNetFile, TrainNet, TrainNetFile
 from fastdp.errors import InputError, TrainingError
 from fastdp.netfile.graph import Graph
 from fastdp.parallel.cluster.launch import join_local_group
@@ -20,7 +22,6 @@ from fastdp.parallel.plan.broadcast import overwrite_through
 from fastdp.solver import caffe_net, loading, randomness
 from fastdp.solver.checkpoint import snapshot
 from fastdp.solver.config import SolverConfig, checks
-from fastdp.solver.config.fields import CHOICES
 from fastdp.solver.group import Call, SolverGroup
 from fastdp.solver.solver import Solver
 
@@ -29,6 +30,8 @@ class CaffeSolver(Solver):
     """Local to its process until `NCCL(solver, uid)`, which a solver that is alone can skip."""
 
     net: TrainNet
+    # The update rule for a file that names none.
+    _type: str | None = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         rank, count, device = settings.rank, settings.count, settings.device()
@@ -37,25 +40,24 @@ class CaffeSolver(Solver):
                 f"The solver rank is {rank}, and the solver count only {count}. Call "
                 "set_solver_count before making the solver."
             )
-        config = SolverConfig.from_file(path)
+        config = _read(path, self._type)
         checks.check_trainable(config)
         config.solver_mode = "GPU" if settings.on_gpu else "CPU"
         _prepare_process(rank, device)
         net = loading.build(config, rank, count, device)
         shown = TrainNetFile(net) if isinstance(net.model, Graph) else TrainNet(net)
         self._prepare(config, shown, None, rank, count)
-        shown._describe(self._trainer)
+        shown._describe(self._trainer, self._config, count)
         self.test_nets = [
-            TestNetFile(test, shown, device)
-            for test in net.tests
-            if isinstance(test, caffe_net.TestNet)
+            TestNetFile(test, device) for test in net.tests if isinstance(test, caffe_net.TestNet)
         ]
         # (iteration, every rank's state), from the end of the latest step.
         self._rank_states: tuple[int, list[dict[str, Any]]] = (-1, [])
-        named = type(self).__name__.removesuffix("Solver")
-        if named in CHOICES["type"] and named != config.type:
+        # How many on_gradients_ready came before the NCCL object, and so before Caffe's allreduce.
+        self._before_allreduce = 0
+        if self._type not in (None, config.type):
             self._log.warning(
-                f"{named}Solver was given a file whose type is {config.type}. Unlike Caffe, "
+                f"{self._type}Solver was given a file whose type is {config.type}. Unlike Caffe, "
                 f"fastdp follows the file, and trains with {config.type}."
             )
 
@@ -68,6 +70,9 @@ class CaffeSolver(Solver):
     ) -> None:
         """Takes an NCCL object, or two functions: for an iteration's start, and gradients ready."""
         if isinstance(callback, NCCL):
+            self._before_allreduce = len(self._callbacks["on_gradients_ready"])
+            if self._before_allreduce:
+                self._trainer.layers.timed_on = self._trainer.device
             return
         if not callable(callback) or not callable(on_gradients_ready):
             raise InputError("add_callback takes an NCCL object, or two functions.")
@@ -75,24 +80,42 @@ class CaffeSolver(Solver):
         self._callbacks["on_gradients_ready"].append(on_gradients_ready)
 
     def step(self, n: int = 1) -> None:
-        super().step(n)
+        with self._training():
+            super().step(n)
+
+    def apply_update(self) -> None:
+        """Makes one update from the weights' diffs, which count as the sum of iter_size passes."""
+        self._connected().all_gather_scalars(Call.STEP, self.iter)
+        self.net._diffs.drop_gradients()
+        self._trainer.take_gradients(DIFFS)
+        self.net._diffs.show_gradients()
+        self._trainer.update()
+        self.lr = self._trainer.rate
         self._gather_rank_states()
+        self._sync()
+
+    def share_weights(self, net: Net) -> None:
+        """From now on, `net` uses the weights of the solver's net."""
+        if not isinstance(self.net, Net):
+            raise InputError("share_weights needs a solver whose net is a Caffe net file.")
+        net.share_with(self.net)
 
     def solve(self, resume_file: str | os.PathLike[str] | None = None) -> None:
         if resume_file:
             self.restore(resume_file)
-        super().solve()
-        self._gather_rank_states()
+        with self._training():
+            super().solve()
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        self.net._write_back_blobs()
+        self._sync()
         super().restore(path)
         self._rank_states = (-1, [])
+        self._sync()
 
     def snapshot(self) -> Path:
         """Rank 0 writes it alone. On the other ranks this does nothing."""
         if self._rank == 0:
-            self.net._write_back_blobs()
+            self._sync()
             iteration, states = self._rank_states
             others = states[1:] if iteration == self.iter else []
             if len(others) < self._world_size - 1:
@@ -103,6 +126,23 @@ class CaffeSolver(Solver):
             self._write_snapshot([self._trainer.rank_state(), *others])
         self._latest_snapshot = snapshot.path_at(self._prefix, self.iter)
         return self._latest_snapshot
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        # Under force_backward, a script can supply the outputs' diffs in place of a loss.
+        if not (isinstance(self.net, Net) and self.net.model.definition.net.force_backward):
+            caffe_net.require_loss(self.net)
+        try:
+            yield
+        finally:
+            self.net._diffs.is_locked = False
+        self._gather_rank_states()
+        self._sync()
+
+    def _sync(self) -> None:
+        self.net._sync()
+        for net in self.test_nets:
+            net._sync()
 
     def _gather_rank_states(self) -> None:
         """Hands rank 0 what it would otherwise have to ask for in `snapshot`."""
@@ -131,10 +171,11 @@ class CaffeSolver(Solver):
         self._fuse()
 
     def _fuse(self) -> None:
-        self.net._write_back_blobs()
+        self._sync()
         # Rank 0 must be able to read all of the state alone, which GPUs allow only unsharded.
         options = {"shard": False} if self._trainer.device.type == "cuda" else {}
         self._connect(SolverGroup(self._trainer.device, options), options)
+        self._sync()
 
     def _connected(self) -> SolverGroup:
         if self._trainer.fused is None:
@@ -144,19 +185,44 @@ class CaffeSolver(Solver):
                     "every process before training."
                 )
             self._fuse()
-        self.net._write_back_blobs()
+        self._sync()
         return super()._connected()
 
     def _call(self, event: str) -> None:
-        self.net._diffs.clear()  # from here on, `diff` shows the solver's gradients
-        super()._call(event)
-        self.net._write_back_blobs()
+        net, callbacks = self.net, self._callbacks[event]
+        if event == "on_start":
+            net.clear_param_diffs()
+            self._run_callbacks(callbacks)
+            net._before_passes()
+            return
+        net._after_passes()
+        net._diffs.show_gradients()
+        # The engine has already waited for the other ranks, at the end of the backward pass. A
+        # script times that wait between two callbacks, so the first one's timers are set back.
+        with timers_set_to(self._trainer.layers.end_of_backward):
+            self._run_callbacks(callbacks[: self._before_allreduce])
+        self._run_callbacks(callbacks[self._before_allreduce :])
+        net._diffs.write_to_gradients()
+
+    def _run_callbacks(self, callbacks: list[Callable[[], object]]) -> None:
+        if callbacks:
+            self._sync()
+            for callback in callbacks:
+                callback()
+            self._sync()
 
     def _broadcast(self) -> None:
         group, model = self._connected(), self.net.model
         group.all_gather_scalars(Call.BCAST, self.iter)
         if group.size > 1:
             overwrite_through([*model.parameters(), *model.buffers()], group.ranks.broadcast)
+        self._sync()
+
+
+def _read(path: str | os.PathLike[str], default_type: str | None) -> SolverConfig:
+    from fastdp.solver.config import reader  # late, since it imports protobuf
+
+    return reader.read_file(SolverConfig, path, default_type=default_type)
 
 
 def _prepare_process(rank: int, device: torch.device) -> None:
@@ -179,24 +245,26 @@ def get_solver(path: str | os.PathLike[str]) -> CaffeSolver:
 
 
 class SGDSolver(CaffeSolver):
-    """Like the other five, it trains with the file's `type`, and says so if that differs."""
+    """Like the other five, it gives way to a `type` in the file, and says so if that differs."""
+
+    _type = "SGD"
 
 
 class NesterovSolver(CaffeSolver):
-    pass
+    _type = "Nesterov"
 
 
 class AdaGradSolver(CaffeSolver):
-    pass
+    _type = "AdaGrad"
 
 
 class RMSPropSolver(CaffeSolver):
-    pass
+    _type = "RMSProp"
 
 
 class AdaDeltaSolver(CaffeSolver):
-    pass
+    _type = "AdaDelta"
 
 
 class AdamSolver(CaffeSolver):
-    pass
+    _type = "Adam"

@@ -9,11 +9,28 @@ import sys
 from collections.abc import Sequence
 
 from fastdp.bench import formats
-from fastdp.cli import bench, diagnose, env, report, run, test, train
+from fastdp.cli import (
+    bench,
+    caffe_flags,
+    compute_image_mean,
+    convert_imageset,
+    device_query,
+    diagnose,
+    env,
+    memory,
+    report,
+    run,
+    test,
+    time,
+    train,
+)
 from fastdp.errors import FastdpError
 from fastdp.messages import warn_plainly
 
-_COMMANDS = (run, train, test, bench, env, diagnose, report)
+_COMMANDS = (
+    *(run, train, test, bench, env, diagnose, report),
+    *(time, device_query, convert_imageset, compute_image_mean),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,10 +60,13 @@ def _run(words: list[str]) -> int:
         subparser.set_defaults(run=command.run)
         command.define(subparser)
 
+    if words and words[0] in caffe_flags.COMMANDS:
+        words = [words[0], *caffe_flags.respelled(words[1:])]
     options = vars(parser.parse_args(words))
     warn_plainly()
     try:
-        options.pop("run")(**options)
+        with memory.explained():
+            options.pop("run")(**options)
     except FastdpError as error:
         print(f"fastdp: error: {error}", file=sys.stderr)
         return 1

@@ -1,4 +1,4 @@
-"""What the commands that run a Caffe net file share: --layers, and the check before ranks start."""
+"""What the commands that run a Caffe net file share: options, and the check before ranks start."""
 
 import argparse
 import warnings
@@ -24,6 +24,25 @@ def define_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a Python file that registers layers for the net file; may be repeated",
     )
+
+
+def define_state(parser: argparse.ArgumentParser, default_level: int | None = 0) -> None:
+    parser.add_argument(
+        "--level", metavar="N", type=int, default=default_level, help="the net's level"
+    )
+    parser.add_argument(
+        "--stage", metavar="A,B", dest="stages", type=_names, default=[], help="the net's stages"
+    )
+
+
+def define_model(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("net", nargs="?", help="the net file")
+    which.add_argument("--model", metavar="F", help="the net file, as Caffe's command takes it")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def run_layer_files(paths: Sequence[Path]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fastdp.cli import devices, net_files
+from fastdp.cli import devices, memory, net_files
 from fastdp.cli.arguments import count
 from fastdp.cli.launch import run_on_ranks
 from fastdp.messages import printable
@@ -39,9 +39,7 @@ class Job:
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("net", nargs="?", help="the net file")
-    which.add_argument("--model", metavar="F", help="the net file, as `caffe test` takes it")
+    net_files.define_model(parser)
     parser.add_argument(
         "--weights",
         metavar="F",
@@ -57,8 +55,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         help="batches of all ranks together (default: 50)",
     )
     devices.define_options(parser)
-    parser.add_argument("--level", metavar="N", type=int, default=0, help="the net's level")
-    parser.add_argument("--stage", metavar="A,B", default="", help="the net's stages")
+    net_files.define_state(parser)
     net_files.define_options(parser)
 
 
@@ -71,10 +68,9 @@ def run(
     gpus: str | None,
     ranks: int | None,
     level: int,
-    stage: str,
+    stages: Sequence[str],
     layer_files: Sequence[Path],
 ) -> None:
-    stages = [name.strip() for name in stage.split(",") if name.strip()]
     job = Job(
         net or model or "", weight_files.paths_in(weights), iterations, level, stages, layer_files
     )
@@ -84,6 +80,7 @@ def run(
         print(printable(str(output)))
 
 
+@memory.explained()
 def _score(
     job: Job, is_checked: bool, rank: int, world_size: int, device: torch.device
 ) -> list[Output]:

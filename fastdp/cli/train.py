@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from fastdp import files
-from fastdp.cli import devices, net_files, schedule
+from fastdp.cli import devices, memory, net_files, schedule
 from fastdp.cli.arguments import count
 from fastdp.cli.launch import run_on_ranks
 from fastdp.dropin.settings import check as check_options
@@ -44,13 +45,19 @@ class Job:
     tensorboard: bool
     layer_files: Sequence[Path]
     is_checked: bool
+    signal_effects: dict[int, str]
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("solver", help="the solver file")
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("solver", nargs="?", help="the solver file")
+    which.add_argument(
+        "--solver", metavar="F", dest="named_solver", help="the same, as `caffe train` takes it"
+    )
     devices.define_options(parser)
     parser.add_argument("--net", metavar="F", help="a net file, in place of the solver's")
     net_files.define_options(parser)
+    net_files.define_state(parser, default_level=None)
     start = parser.add_mutually_exclusive_group()
     start.add_argument(
         "--snapshot",
@@ -94,16 +101,26 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timing", action="store_true", help="print each layer's time, and the exposed allreduce"
     )
+    for name, effect in (("sigint", "stop"), ("sighup", "snapshot")):
+        parser.add_argument(
+            f"--{name}_effect",
+            choices=("stop", "snapshot", "none"),
+            default=effect,
+            help=f"what {name.upper()} does (default: {effect})",
+        )
     schedule.define_options(parser)
 
 
 def run(
     *,
-    solver: str,
+    solver: str | None,
+    named_solver: str | None,
     gpus: str | None,
     ranks: int | None,
     net: str | None,
     layer_files: Sequence[Path],
+    level: int | None,
+    stages: Sequence[str],
     snapshot_path: Path | None,
     resume: bool,
     weights: Sequence[str],
@@ -112,6 +129,8 @@ def run(
     timing: bool,
     average_every: int | None,
     tensorboard: bool,
+    sigint_effect: str,
+    sighup_effect: str,
     **chosen_schedule: Any,
 ) -> None:
     options = {name: value for name, value in chosen_schedule.items() if value is not None}
@@ -121,7 +140,11 @@ def run(
         raise InputError("TensorBoard's files go into the run's folder. Pass --run-dir too.")
     if snapshot_path and weights:
         raise InputError("A snapshot has its own weights. Pass --snapshot or --weights, not both.")
-    config = reader.read_file(SolverConfig, solver, settings)
+    config = reader.read_file(SolverConfig, solver or named_solver or "", settings)
+    if level is not None or stages:
+        state = config.train_state or {}
+        state |= {} if level is None else {"level": level}
+        config.train_state = state | {"stage": [*state.get("stage", ()), *stages]}
     if net is not None:
         for name in TRAIN_NET_FIELDS:
             setattr(config, name, None)
@@ -149,7 +172,10 @@ def run(
     is_checked = is_python or net_files.check_before_ranks(
         chosen, lambda: _trial_graphs(config, layer_files)
     )
-    job = Job(config, snapshots, run_dir, timing, options, tensorboard, layer_files, is_checked)
+    effects: dict[int, str] = {signal.SIGINT: sigint_effect, signal.SIGHUP: sighup_effect}
+    job = Job(
+        config, snapshots, run_dir, timing, options, tensorboard, layer_files, is_checked, effects
+    )
     run_on_ranks(functools.partial(_train, job), chosen, handles_signals=True)
 
 
@@ -162,6 +188,7 @@ def _trial_graphs(config: SolverConfig, layer_files: Sequence[Path]) -> list[Gra
     return caffe_net.graphs(net)
 
 
+@memory.explained()
 def _train(job: Job, rank: int, world_size: int, device: torch.device) -> None:
     net_files.run_layer_files(job.layer_files)
     net = loading.build(job.config, rank, world_size, device)
@@ -191,6 +218,7 @@ def _train(job: Job, rank: int, world_size: int, device: torch.device) -> None:
             solver._log.warning(f"Skipping a snapshot: {error}")
     if job.timing and rank == 0:
         solver._timing = Timing(solver._trainer.layers, device, solver._log)
+    solver._requests.effects |= job.signal_effects
     solver.solve()
     if solver._timing:
         solver._timing.report()

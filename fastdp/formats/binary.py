@@ -2,43 +2,28 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdp import files
 from fastdp.errors import DamagedError, InputError
-from fastdp.formats import dialects
+from fastdp.formats import dialects, hdf5
+from fastdp.formats.stored import Layer, State, Values
 
-# Of float32 or float64.
-Values = NDArray[Any]
-
-_MAX_MESSAGE_BYTES = 2**31 - 1
-# Values are written in pieces, since Python floats take eight times the memory.
-_PIECE = 1 << 20
-
-
-class Layer(NamedTuple):
-    name: str
-    type: str
-    blobs: list[Values]
-    # Blobs with the same name here, in any layers, are one blob with one history.
-    shared_names: tuple[bytes, ...] = ()
-
-
-class State(NamedTuple):
-    iteration: int
-    drops: int
-    history: list[Values]
-    model_path: Path
+_MAX_BYTES = 2**31 - 1
+_BYTES_AROUND_A_BLOB = 1024
 
 
 def read_model(path: Path) -> list[Layer]:
     """The layers that have weights, in the net's order."""
+    if hdf5.recognises(path):
+        return hdf5.read_model(path)
     net = _read("NetParameter", path, ".caffemodel")
     raw = [(x.name, x.type, x.blobs, [spec.name for spec in x.param]) for x in net.layer]
     raw += [(x.name, b"", x.blobs, x.param) for x in net.layers]
+    raw += [(x.layer.name, b"", x.layer.blobs, []) for x in net.layers]
     layers = [
         Layer(
             _text(name), _text(kind), [_checked_array(blob, path) for blob in blobs], tuple(shared)
@@ -52,34 +37,74 @@ def read_model(path: Path) -> list[Layer]:
 
 
 def read_state(path: Path) -> State:
-    state = _read("SolverState", path, ".solverstate")
-    if not state.HasField("iter") or not state.history or min(state.iter, state.current_step) < 0:
+    """Its `model_path` is where the weights are now."""
+    state = hdf5.read_state(path) if hdf5.recognises(path) else _read_state(path)
+    if not state.history or min(state.iteration, state.drops) < 0:
         raise _unreadable(path, ".solverstate")
     # The file names its weights as seen from where Caffe ran. The two usually travel together.
-    named = Path(_text(state.learned_net))
-    candidates = (path.with_suffix(".caffemodel"), path.parent / named.name, named)
+    named, stem = state.model_path, path.with_suffix("") if path.suffix == ".h5" else path
+    sibling = stem.with_suffix(".caffemodel.h5" if path.suffix == ".h5" else ".caffemodel")
+    candidates = (sibling, path.parent / named.name, named)
     model_path = next((candidate for candidate in candidates if candidate.is_file()), None)
     if model_path is None:
         raise InputError(
             f"{files.shown(path)} needs its weights, {files.shown(named.name)}. "
             "Put that file in the same folder."
         )
+    return state._replace(model_path=model_path)
+
+
+def _read_state(path: Path) -> State:
+    state = _read("SolverState", path, ".solverstate")
+    if not state.HasField("iter"):
+        raise _unreadable(path, ".solverstate")
     history = [_checked_array(blob, path) for blob in state.history]
-    return State(state.iter, state.current_step, history, model_path)
+    model_path = Path(_text(state.learned_net))
+    return State(state.iter, state.current_step, history, model_path, state.fastdp)
 
 
-def write_model(path: Path, layers: list[Layer]) -> None:
-    if sum(blob.nbytes for layer in layers for blob in layer.blobs) > _MAX_MESSAGE_BYTES:
+def write_model(path: Path, layers: list[Layer], as_hdf5: bool = False) -> None:
+    if as_hdf5:
+        return files.write_atomically(path, hdf5.model_bytes(layers))
+    if not fits([blob for layer in layers for blob in layer.blobs]):
         raise InputError("A .caffemodel holds 2 GiB at most. Use a name that ends in .safetensors.")
-    net = dialects.binary()["NetParameter"]()
+    net = dialects.for_writing()["NetParameter"]()
     for layer in layers:
         entry = net.layer.add(name=layer.name.encode(), type=layer.type.encode())
         for array in layer.blobs:
-            blob, flat = entry.blobs.add(shape={"dim": array.shape}), array.ravel()
-            values = blob.data if array.dtype == np.float32 else blob.double_data
-            for start in range(0, flat.size, _PIECE):
-                values.extend(flat[start : start + _PIECE].tolist())
+            entry.blobs.add(**_fields_of(array))
     files.write_atomically(path, net.SerializeToString())
+
+
+def write_state(path: Path, state: State, as_hdf5: bool = False) -> None:
+    if as_hdf5:
+        return files.write_atomically(path, hdf5.state_bytes(state))
+    message = dialects.for_writing()["SolverState"](
+        iter=state.iteration,
+        current_step=state.drops,
+        learned_net=bytes(state.model_path),
+        fastdp=state.extra,
+    )
+    for array in state.history:
+        message.history.add(**_fields_of(array))
+    files.write_atomically(path, message.SerializeToString())
+
+
+def fits(arrays: list[Values], more_bytes: int = 0) -> bool:
+    """Whether one protobuf message can hold them, with their names and shapes."""
+    return sum(array.nbytes + _BYTES_AROUND_A_BLOB for array in arrays) + more_bytes <= _MAX_BYTES
+
+
+def write_image(path: Path, image: NDArray[np.float32]) -> None:
+    """A .binaryproto file with the four old sizes, as scripts expect of a mean image."""
+    sizes = dict(zip(("num", "channels", "height", "width"), (1, *image.shape), strict=True))
+    blob = dialects.for_writing()["BlobProto"](**sizes, data=image.astype("<f4").tobytes())
+    files.write_atomically(path, blob.SerializeToString())
+
+
+def _fields_of(array: Values) -> dict[str, Any]:
+    name, dtype = ("data", "<f4") if array.dtype == np.float32 else ("double_data", "<f8")
+    return {"shape": {"dim": array.shape}, name: array.astype(dtype, copy=False).tobytes()}
 
 
 def read_blob(path: Path) -> NDArray[np.float32]:
@@ -102,11 +127,6 @@ def parse(message: str, data: bytes) -> Any:
 
 def _read(message: str, path: Path, suffix: str) -> Any:
     data = files.read(path)
-    if data.startswith(b"\x89HDF"):
-        raise InputError(
-            f"{files.shown(path)} is an HDF5 file, which fastdp does not read. "
-            "Save it from Caffe with snapshot_format: BINARYPROTO."
-        )
     if data.startswith(b"PK\x03\x04"):
         raise InputError(
             f"{files.shown(path)} looks like a torch.save file. Load it in the net file, with "

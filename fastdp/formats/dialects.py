@@ -6,13 +6,6 @@ from typing import Any
 
 from fastdp.formats import schema
 
-# fastdp does not implement these. As unknown fields they are refused, and not ignored in silence.
-_NOT_IN_TEXT = {
-    "BlobProto": "diff double_data double_diff",
-    "LayerParameter": "clip_param hdf5_output_param recurrent_param swish_param window_data_param",
-    "PoolingParameter": "round_mode",
-    "V1LayerParameter": "hdf5_output_param layer window_data_param",
-}
 _TYPES_IN_TEXT = {
     # Sizes, which the reader then refuses with their line if they are negative or absurd.
     "BlobProto": dict.fromkeys(("num", "channels", "height", "width"), "uint32"),
@@ -30,7 +23,8 @@ _ONLY_IN_BINARIES = {
     "LayerParameter": "name type param blobs",
     "NetParameter": "layer layers",
     "ParamSpec": "name",
-    "V1LayerParameter": "name param blobs",
+    "V0LayerParameter": "name blobs",
+    "V1LayerParameter": "layer name param blobs",
 }
 _FREE_NUMBERS = 100_000
 
@@ -40,8 +34,6 @@ def text() -> dict[str, Any]:
     """The classes for solver files and net files, by name."""
     file = schema.descriptor()
     messages = {message.name: message for message in file.message_type}
-    for name, refused in _NOT_IN_TEXT.items():
-        _keep(messages[name], _fields(messages[name]).keys() - refused.split())
     for name, kinds in _TYPES_IN_TEXT.items():
         for field_name, kind in kinds.items():
             _set_type(_fields(messages[name])[field_name], kind)
@@ -57,13 +49,33 @@ def text() -> dict[str, Any]:
 @functools.cache
 def binary() -> dict[str, Any]:
     """The classes for weights, solver states, blobs and records, by name."""
+    return schema.classes(_binary_file())
+
+
+@functools.cache
+def for_writing() -> dict[str, Any]:
+    """Like `binary`, but a blob's values are raw bytes, which is how packed numbers are stored.
+
+    An array then goes into a file in one copy, and not number by number.
+    """
+    file = _binary_file()
+    blob = next(message for message in file.message_type if message.name == "BlobProto")
+    for name in ("data", "double_data"):
+        field = _fields(blob)[name]
+        _set_type(field, "bytes")
+        field.label = field.LABEL_OPTIONAL
+        field.ClearField("options")
+    return schema.classes(file)
+
+
+def _binary_file() -> Any:
     file = schema.descriptor()
     for message in file.message_type:
         if message.name in _ONLY_IN_BINARIES:
             _keep(message, _ONLY_IN_BINARIES[message.name].split())
     # Caffe never checks that a name is UTF-8.
     _replace_type(file, "string", "bytes")
-    return schema.classes(file)
+    return file
 
 
 def _add_newer_settings(old_layer: Any, layer: Any) -> None:

@@ -1,34 +1,44 @@
 """From a net file's text to blocks of settings, with the old forms brought up to date."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from fastdp.errors import InputError
-from fastdp.formats import dialects, prototxt, prototxt_values
-from fastdp.formats.block import OLD_TRANSFORM, Block
+from fastdp.formats import dialects, hints, old_forms, prototxt, prototxt_values, spelling
+from fastdp.formats.block import Block
 from fastdp.formats.prototxt import Field
-from fastdp.messages import printable, quoted
+from fastdp.messages import printable, quoted, warn
 
 MAX_SIZE = 16 << 20
 MAX_LAYERS = 50_000
 
 _LAYER_BLOCKS = {"layer": "LayerParameter", "layers": "V1LayerParameter"}
+_UNKNOWN = (
+    " If it comes from a fork of Caffe, supply that fork's layer with "
+    "fastdp.netfile.register_layer."
+)
 _SOLVER_FIELDS = ("net", "train_net", "base_lr", "lr_policy", "max_iter", "test_iter")
 
 
-def read_file(path: str | os.PathLike[str], types: Collection[str]) -> Block:
-    """The settings of a layer whose type is not among `types` are read without the schema."""
+class Types(NamedTuple):
+    """The types of layer that the caller has."""
+
+    built_in: Collection[str]
+    # The settings of these, like those of an unknown type, are read without the schema.
+    registered: Collection[str] = ()
+
+
+def read_file(path: str | os.PathLike[str], types: Types) -> Block:
     return _net(prototxt.read(path, "net file", MAX_SIZE), printable(os.fspath(path)), types)
 
 
-def read_text(text: str, source: str, types: Collection[str]) -> Block:
+def read_text(text: str, source: str, types: Types) -> Block:
     return _net(prototxt.parse(text, source, numbered=False), printable(source), types)
 
 
-def _net(fields: list[Field], source: str, types: Collection[str]) -> Block:
+def _net(fields: list[Field], source: str, types: Types) -> Block:
     """Its `layer` has every layer in today's form, each with its `place` in the file."""
     for field in fields:
         if field.name in _SOLVER_FIELDS:
@@ -36,14 +46,19 @@ def _net(fields: list[Field], source: str, types: Collection[str]) -> Block:
                 f"{field.place}: unknown field {quoted(field.name)}. This looks like a solver "
                 "file, not a net file."
             )
-    net = _read("NetParameter", [field for field in fields if field.name not in _LAYER_BLOCKS])
+    reader = _Reader(types)
+    net = reader.block("NetParameter", [x for x in fields if x.name not in _LAYER_BLOCKS])
     written = [(f, value) for f in fields if f.name in _LAYER_BLOCKS for value in f.values]
-    if not written:
+    if not written and not net.input:
         raise InputError(f"{source} has no layer. Is it the right file?")
     if len(written) > MAX_LAYERS:
         raise InputError(f"{source} has more than the limit of {MAX_LAYERS:,} layers.")
-    old_types = {name.upper(): name for name in types} | {"SOFTMAXLOSS": "SoftmaxWithLoss"}
-    layers = (_layer(field, value, types, old_types) for field, value in written)
+    layers = old_forms.upgraded([reader.layer(field, value) for field, value in written])
+    if reader.hints:
+        warn(
+            f"{source}: ignoring {', '.join(sorted(reader.hints))}: these hints to Caffe's forks "
+            "do not change the net."
+        )
     return net.changed(layer=[*_inputs(net, source), *layers])
 
 
@@ -59,49 +74,45 @@ def _inputs(net: Block, source: str) -> list[Block]:
     return [Block("LayerParameter", **given, place=source)] if shapes else []
 
 
-def _layer(
-    field: Field, fields: str | list[Field], types: Collection[str], old_types: Mapping[str, str]
-) -> Block:
-    if isinstance(fields, str):
-        field.fail("takes a block in braces, not a value.")
-    kind, is_old = _LAYER_BLOCKS[field.name], field.name == "layers"
-    if is_old and any(each.name == "layer" for each in fields):
-        field.fail(
-            "a layer block inside it is the form of Caffe's first version. Convert the file with "
-            "Caffe's upgrade_net_proto_text."
+class _Reader:
+    def __init__(self, types: Types) -> None:
+        self.hints: set[str] = set()
+        self._with_schema = set(types.built_in) - set(types.registered)
+        names = (*types.built_in, *types.registered)
+        self._old_types = {_folded(x): x for x in names} | {"SOFTMAXLOSS": "SoftmaxWithLoss"}
+
+    def block(self, kind: str, fields: list[Field], **options: str) -> Block:
+        message = dialects.text()[kind]()
+        fields = hints.without(fields, message.DESCRIPTOR, self.hints)
+        return Block.of(prototxt.fill(message, fields, **options))
+
+    def layer(self, field: Field, fields: str | list[Field]) -> Block:
+        if isinstance(fields, str):
+            field.fail("takes a block in braces, not a value.")
+        kind = _LAYER_BLOCKS[field.name]
+        head = self.block(kind, [each for each in fields if each.name in ("name", "type")])
+        is_old = field.name == "layers"
+        layer_type = self._old_types.get(_folded(head.type), head.type) if is_old else head.type
+        own, foreign = fields, []
+        if layer_type and layer_type not in self._with_schema:
+            common = dialects.text()[kind].DESCRIPTOR.fields_by_name
+            own = [x for x in fields if x.name in common and not x.name.endswith("_param")]
+            foreign = [x for x in fields if x.name not in common or x.name.endswith("_param")]
+            for each in foreign:  # a slip in `bottom` or `loss_weight` must not pass as a setting
+                if not each.name.endswith("_param") and spelling.correction(each.name, common):
+                    own.append(each)
+        try:
+            layer = self.block(kind, own, unknown=_UNKNOWN)
+        except InputError as error:
+            where = f" It is in the layer {quoted(head.name)}." if head.name else ""
+            raise InputError(f"{error}{where}") from None
+        return layer.changed(
+            **_without_schema(foreign) | {"type": layer_type, "place": field.place}
         )
-    head = _read(kind, [each for each in fields if each.name in ("name", "type")])
-    layer_type = old_types.get(head.type.replace("_", "").upper()) if is_old else None
-    layer_type = layer_type or head.type
-    # The settings of another type of layer follow no schema that we know.
-    is_known = layer_type in types
-    foreign = [] if is_known else [each for each in fields if each.name.endswith("_param")]
-    try:
-        layer = _read(kind, [each for each in fields if each not in foreign])
-    except InputError as error:
-        raise InputError(f"{error} It is in the layer {quoted(head.name)}.") from None
-    layer = layer.changed(type=layer_type, place=field.place, **_without_schema(foreign))
-    return _upgraded(layer) if is_old else layer
 
 
-def _upgraded(old: Block) -> Block:
-    given = dict(old.given)
-    columns = {"name": "param", "share_mode": "blob_share_mode"}
-    columns |= {"lr_mult": "blobs_lr", "decay_mult": "weight_decay"}
-    given["param"] = [
-        Block("ParamSpec", **{k: v for k, v in zip(columns, row, strict=True) if v is not None})
-        for row in itertools.zip_longest(*(given.pop(name, []) for name in columns.values()))
-    ]
-    for name in {"Data": ["data_param"], "ImageData": ["image_data_param"]}.get(old.type, []):
-        section = dict(getattr(old, name).given)
-        moved = {key: section.pop(key) for key in OLD_TRANSFORM if key in section}
-        given[name] = Block(getattr(old, name).kind, **section)
-        given["transform_param"] = old.transform_param.changed(**moved)
-    return Block("LayerParameter", **given)
-
-
-def _read(kind: str, fields: list[Field]) -> Block:
-    return Block.of(prototxt.fill(dialects.text()[kind](), fields))
+def _folded(layer_type: str) -> str:
+    return layer_type.replace("_", "").upper()
 
 
 def _without_schema(fields: list[Field]) -> dict[str, Any]:

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, NoReturn
 from google.protobuf import text_format
 
 from fastdp.errors import InputError
-from fastdp.formats import prototxt_values
-from fastdp.messages import did_you_mean, printable, quoted
+from fastdp.formats import prototxt_values, spelling
+from fastdp.messages import printable, quoted
 
 MAX_DEPTH = 32
 
+_UNKNOWN = " If it comes from a fork of Caffe, fastdp cannot tell what it changes there."
 _BRACES = {"{": "}", "<": ">"}
 _PUNCTUATION = frozenset(":,;=[]{}<>")
 
@@ -88,12 +89,15 @@ def parse(text: str, source: str, *, numbered: bool = True) -> list[Field]:
     return _Parser(text, printable(source), numbered).block(None, "", depth=0)
 
 
-def fill(message: Any, fields: list[Field]) -> Any:
-    """Sets `fields` in a protobuf message, and returns the message."""
+def fill(message: Any, fields: list[Field], unknown: str = _UNKNOWN) -> Any:
+    """Sets `fields` in a protobuf message, and returns the message.
+
+    `unknown` ends the error about a field that the message lacks.
+    """
     known, lines = message.DESCRIPTOR.fields_by_name, dict[str, int]()
     for field in fields:
         if field.name not in known:
-            advice = did_you_mean(field.name, known) or " Remove it, or put # before it."
+            advice = spelling.correction(field.name, known) or unknown
             raise InputError(f"{field.place}: unknown field {quoted(field.name)}.{advice}")
         descriptor = known[field.name]
         if not descriptor.is_repeated:
@@ -103,7 +107,7 @@ def fill(message: Any, fields: list[Field]) -> Any:
                 field.fail(f"already set on line {lines[field.name]}. Remove one.")
         lines[field.name] = field.line
         for value in field.values:
-            _set(message, descriptor, field, value)
+            _set(message, descriptor, field, value, unknown)
     return message
 
 
@@ -117,14 +121,16 @@ def to_text(fields: list[Field]) -> str:
     return " ".join(map(written, fields))
 
 
-def _set(message: Any, descriptor: Any, field: Field, value: str | list[Field]) -> None:
+def _set(
+    message: Any, descriptor: Any, field: Field, value: str | list[Field], unknown: str
+) -> None:
     target = getattr(message, field.name)
     if descriptor.message_type:
         if isinstance(value, str):
             field.fail("takes a block in braces, not a value.")
         child = target.add() if descriptor.is_repeated else target
         child.SetInParent()  # an empty block counts as set
-        fill(child, value)
+        fill(child, value, unknown)
         return
     if not isinstance(value, str):
         field.fail("takes a value, not a block in braces.")

@@ -13,12 +13,19 @@ def descriptor() -> Any:
     return descriptor_pb2.FileDescriptorSet.FromString(compiled).file[0]
 
 
-def classes(file: Any) -> dict[str, Any]:
-    """The class of each message in a FileDescriptorProto, by name."""
-    from google.protobuf import descriptor_pool, message_factory
+def loaded(file: Any) -> Any:
+    """The FileDescriptor of a FileDescriptorProto."""
+    from google.protobuf import descriptor_pool
 
     # A pool of our own can't clash with a real caffe_pb2 in the same process.
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    messages = pool.FindFileByName(file.name).message_types_by_name
+    return pool.FindFileByName(file.name)
+
+
+def classes(file: Any) -> dict[str, Any]:
+    """The class of each message in a FileDescriptorProto, by name."""
+    from google.protobuf import message_factory
+
+    messages = loaded(file).message_types_by_name
     return {name: message_factory.GetMessageClass(found) for name, found in messages.items()}

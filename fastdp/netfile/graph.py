@@ -13,7 +13,7 @@ from fastdp.netfile import loading, plan, wiring
 from fastdp.netfile.definition import Definition
 from fastdp.netfile.layers.base import Layer, Shape, Slot
 from fastdp.netfile.layers.data import DataLayer
-from fastdp.netfile.layers.python import Python
+from fastdp.netfile.layers.python_layer import Python
 from fastdp.netfile.wiring import blamed
 
 

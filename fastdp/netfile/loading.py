@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastdp import files
 from fastdp.netfile.definition import Definition
-from fastdp.netfile.layers import BUILT_IN
+from fastdp.netfile.layers import BUILT_IN, registered_types
 
 
 def from_file(path: str | os.PathLike[str], folders: Sequence[Path] = ()) -> Definition:
@@ -14,10 +14,12 @@ def from_file(path: str | os.PathLike[str], folders: Sequence[Path] = ()) -> Def
     from fastdp.formats import net_text  # late, since it imports protobuf
 
     bases = (Path(), Path(path).parent, *folders)
-    return Definition(net_text.read_file(path, BUILT_IN), files.shown(path), bases)
+    types = net_text.Types(BUILT_IN, registered_types())
+    return Definition(net_text.read_file(path, types), files.shown(path), bases)
 
 
 def from_text(text: str, source: str, folders: Sequence[Path] = ()) -> Definition:
     from fastdp.formats import net_text
 
-    return Definition(net_text.read_text(text, source, BUILT_IN), source, (Path(), *folders))
+    types = net_text.Types(BUILT_IN, registered_types())
+    return Definition(net_text.read_text(text, source, types), source, (Path(), *folders))

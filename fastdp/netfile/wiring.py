@@ -12,8 +12,7 @@ from fastdp.formats.block import Block
 from fastdp.messages import did_you_mean, printable, quoted
 from fastdp.netfile import fillers, layers
 from fastdp.netfile.definition import Definition
-from fastdp.netfile.layers.base import MANY, Layer, Shape, Slot
-from fastdp.netfile.layers.python import UsersError
+from fastdp.netfile.layers.base import MANY, Layer, Shape, Slot, UsersError
 
 _MAX_ELEMENTS = 2**31 - 1  # Caffe's limit
 
@@ -61,13 +60,17 @@ def by_name(among: Sequence[Layer]) -> dict[str, list[Layer]]:
 
 
 def borrow(layer: Layer, lender: Layer) -> None:
+    require_same_shapes(layer, lender)
+    layer.slots = list(lender.slots)
+
+
+def require_same_shapes(layer: Layer, lender: Layer) -> None:
     if layer.blob_shapes != lender.blob_shapes:
         raise InputError(
             f"its blobs have the shapes {[list(shape) for shape in layer.blob_shapes]}, and those "
             f"of its namesake in the net that it shares them with "
             f"{[list(shape) for shape in lender.blob_shapes]}."
         )
-    layer.slots = list(lender.slots)
 
 
 def _connect(layer: Layer, shapes: dict[str, Shape], definition: Definition) -> None:
@@ -139,11 +142,10 @@ def _give_blobs(layer: Layer, owners: dict[str, Slot]) -> None:
 
 def _allocate(slot: Slot, written: Block | None) -> None:
     if written:
-        if len(written.data) != math.prod(slot.shape):
-            raise InputError(
-                f"a blob of the shape {list(slot.shape)} has {len(written.data)} values."
-            )
-        values = torch.tensor(written.data, dtype=torch.float32).reshape(slot.shape)
+        data = written.double_data or written.data
+        if len(data) != math.prod(slot.shape):
+            raise InputError(f"a blob of the shape {list(slot.shape)} has {len(data)} values.")
+        values = torch.tensor(data, dtype=torch.float32).reshape(slot.shape)
     elif isinstance(slot.initial, Tensor):
         values = slot.initial
     else:

@@ -14,7 +14,9 @@ from fastdp.netfile import loading
 from fastdp.netfile.batches import Batch, Batches
 from fastdp.netfile.definition import Definition, find
 from fastdp.netfile.graph import Graph, Result
-from fastdp.netfile.layers import python
+from fastdp.netfile.layers.python_layer import Python
+from fastdp.netfile.layers.recurrent import Recurrent
+from fastdp.netfile.layers.registered import Registered
 from fastdp.solver.config import SolverConfig
 from fastdp.solver.log import Output
 from fastdp.solver.net import Net
@@ -32,9 +34,12 @@ class TestNet:
         self.graph = graph
         self.batches = Batches(graph)
         self._passes = passes
-        # Such a layer cannot be told to skip the other ranks' batches.
-        has_own_data = any(isinstance(x, python.Python) and not x.bottoms for x in graph.layers)
-        if has_own_data:
+        # The user's data layers cannot be told to skip the other ranks' batches, and a recurrent
+        # layer goes on from the batch before.
+        if any(
+            isinstance(x, Recurrent) or (isinstance(x, Python | Registered) and not x.bottoms)
+            for x in graph.layers
+        ):
             self._share = range(0 if rank else passes)
         else:
             self._share = range(rank, passes, world_size)

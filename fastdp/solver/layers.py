@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from fastdp import clock
 from fastdp.tensors import tensors_in
 from fastdp.torch_compat import at_end_of_backward
 
@@ -34,6 +35,9 @@ class Layers:
         self._listeners: dict[Event, list[Callable[[int], object]]] = {}
         self._input_nodes: list[set[Any]] = []  # of the forward calls that are under way
         self._in_backward: int | None = None
+        # With a device here, each backward pass notes its end, before it waits for other ranks.
+        self.timed_on: torch.device | None = None
+        self.end_of_backward: clock.Mark | None = None
 
     def on(self, event: Event, listener: Callable[[int], object]) -> None:
         """`listener` gets the layer's index, in training passes only."""
@@ -54,12 +58,15 @@ class Layers:
                 hook.remove()
 
     def backward(self, loss: torch.Tensor) -> None:
-        if self._listeners:
+        if self._listeners or self.timed_on:
             # Queued first, so it runs before the engine's wait for the other ranks.
-            loss.register_hook(
-                lambda _: at_end_of_backward(lambda: self._end_backward(self._in_backward))
-            )
+            loss.register_hook(lambda _: at_end_of_backward(self._end_pass))
         loss.backward()
+
+    def _end_pass(self) -> None:
+        self._end_backward(self._in_backward)
+        if self.timed_on:
+            self.end_of_backward = clock.mark(self.timed_on)
 
     def _emit(self, event: Event, index: int) -> None:
         for listener in self._listeners.get(event, ()):

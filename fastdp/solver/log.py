@@ -39,7 +39,8 @@ class Log:
         self._enabled = enabled
         self._path: Path | None = None
         self._bar: Any = None
-        self._displayed = (time.perf_counter(), 0)
+        # The time and the iteration from which the next line's speed is measured.
+        self._displayed: tuple[float, int] | None = None
 
     def open(self, folder: Path) -> None:
         files.prepare_folder(folder, "the run folder")
@@ -70,13 +71,18 @@ class Log:
         except OSError as error:
             warn(f"Cannot write to the log {files.shown(self._path)}: {error.strerror}.")
 
-    def restart_clock(self, iteration: int) -> None:
-        self._displayed = (time.perf_counter(), iteration)
+    def start_clock(self, iteration: int) -> None:
+        """A running clock goes on, so a loop of step(1) logs its true rate."""
+        self._displayed = self._displayed or (time.perf_counter(), iteration)
+
+    def stop_clock(self) -> None:
+        self._displayed = None
 
     def loss(self, iteration: int, interval: int, loss: float) -> None:
+        assert self._displayed is not None
         then, before = self._displayed
         seconds = time.perf_counter() - then
-        self.restart_clock(iteration)
+        self._displayed = time.perf_counter(), iteration
         speed = f"{(iteration - before) / seconds:g} iter/s, {seconds:g}s/{interval} iters"
         self.info(f"Iteration {iteration} ({speed}), loss = {loss:g}")
 
@@ -88,7 +94,7 @@ class Log:
     def progress(self, start: int, end: int) -> Iterator[None]:
         # step(1) in a loop would flicker.
         if self._enabled and end - start > 1 and _on_terminal():
-            self._bar = _new_bar(start, end)
+            self._bar = progress_bar(start, end, "iter")
         try:
             yield
         finally:
@@ -106,7 +112,8 @@ def _on_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
-def _new_bar(start: int, end: int) -> Any:
+def progress_bar(start: int, end: int | None, unit: str) -> Any:
+    """A tqdm, which shows only on a terminal."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -115,6 +122,6 @@ def _new_bar(start: int, end: int) -> Any:
         _lock = threading.RLock()
 
     return Bar(
-        initial=start, total=end, unit="iter", miniters=1, smoothing=0.05, leave=False,
-        dynamic_ncols=True,
+        initial=start, total=end, unit=unit, miniters=1, smoothing=0.05, leave=False,
+        dynamic_ncols=True, disable=not _on_terminal(),
     )  # fmt: skip

@@ -38,8 +38,8 @@ def write(
     ignored = (*(() if isinstance(net.model, Graph) else _NET_FILE_FIELDS), "snapshot_diff")
     if unused := [name for name in ignored if getattr(config, name)]:
         log.warning(f"Ignoring {', '.join(unused)}: fastdp has no use for them.")
-    if config.snapshot_format == "HDF5":
-        log.warning("Ignoring snapshot_format: snapshots are always safetensors.")
+    if config.snapshot_format == "HDF5" and not isinstance(net.model, Graph):
+        log.warning("Ignoring snapshot_format: a net in Python is always saved as safetensors.")
     if config.test_interval and not net.tests:
         log.warning("test_interval is set, but the net has no tests.")
     if config.solver_mode == "GPU" and device.type == "cpu":

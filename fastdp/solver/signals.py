@@ -28,9 +28,10 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
 
 
 class Requests:
-    """SIGINT and SIGTERM ask for a snapshot and a stop, SIGHUP for a snapshot."""
+    """A signal's effect is "stop", which also leaves a snapshot, or "snapshot", or "none"."""
 
     def __init__(self) -> None:
+        self.effects: dict[int, str] = dict.fromkeys(_NUMBERS, "stop") | {signal.SIGHUP: "snapshot"}
         self.stop = False
         self.snapshot = False
         self._stop_time = 0.0
@@ -52,7 +53,9 @@ class Requests:
             self.stop = self.snapshot = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGHUP:
+        if self.effects[number] == "none":
+            return
+        if self.effects[number] == "snapshot":
             self.snapshot = True
         elif not self.stop:
             self.stop, self._stop_time = True, time.monotonic()

@@ -12,7 +12,9 @@ from typing import Any
 
 from fastdp import files
 from fastdp.errors import InputError, TrainingError
+from fastdp.extras import library
 from fastdp.messages import listed
+from fastdp.netfile.graph import Graph
 from fastdp.parallel.cluster import torchrun
 from fastdp.solver import caffe_net, evaluation, loading, log_header, preconditions
 from fastdp.solver.checkpoint import archive, snapshot, weights
@@ -58,6 +60,7 @@ class Solver:
         if net is None:
             place = torchrun.rank_and_size(fuse_options.get("process_group"))
             net = loading.build(config, *place, device=None)
+        caffe_net.require_loss(net)
         group = SolverGroup(device_of(net), fuse_options)
         self._prepare(config, net, run_dir, group.rank, group.size, monitor)
         self._connect(group, fuse_options)
@@ -75,7 +78,6 @@ class Solver:
         self._config = config = copy.deepcopy(config)
         check_trainable(config)
         evaluation.check(config, net)
-        caffe_net.require_loss(net)
         self.net = net
         self.lr = self.loss = math.nan
         self._rank, self._world_size = rank, world_size
@@ -205,6 +207,7 @@ class Solver:
         self._trainer.load(saved, self._rank, self._world_size)
         self._latest_snapshot, self._in_iteration = Path(path), False
         self.lr = self.loss = math.nan
+        self._log.stop_clock()
         self._log.info(f"Resuming from {path} at iteration {self.iter}")
         if not saved.ranks:
             self._log.info("Caffe stores no position in the data, so it starts from the beginning.")
@@ -236,7 +239,7 @@ class Solver:
         self._losses.clear()
         self._unshared_losses, self._unanswered = [], 0
         self._has_fresh_snapshot = stop = False
-        self._log.restart_clock(self.iter)
+        self._log.start_clock(self.iter)
         with self._log.progress(self.iter, end):
             while self.iter < end and not stop:
                 skipped = self.iter == 0 and not config.test_initialization
@@ -378,6 +381,8 @@ class Solver:
 
     def _check_snapshots(self) -> None:
         snapshot.prepare_folder(self._prefix)
+        if self._config.snapshot_format == "HDF5" and isinstance(self.net.model, Graph):
+            library("h5py")
         archive.check_storable({"model": self.net.model.state_dict()})
 
     def _snapshot_together(self) -> Path:
@@ -396,7 +401,14 @@ class Solver:
         if self._in_iteration:
             self._log.warning("An iteration is under way: resuming from here skips its batches.")
         self._check_snapshots()
-        snapshot.write(path, self._trainer.save(rank_states))
+        saved, config = self._trainer.save(rank_states), self._config
+        snapshot.write(path, saved)
+        if isinstance(graph := self.net.model, Graph):
+            names, as_hdf5 = history_names(config.type), config.snapshot_format == "HDF5"
+            written = snapshot.write_for_caffe(path, saved, graph, names, as_hdf5)
+            for what, file in zip(("", " solver state"), written, strict=False):
+                kind = "HDF5" if as_hdf5 else "binary proto"
+                self._log.info(f"Snapshotting{what} to {kind} file {file}")
 
 
 def _divides(interval: int, iteration: int) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from fastdp.errors import InputError
 from fastdp.netfile.batches import Batches
+from fastdp.netfile.layers import recurrent
 from fastdp.parallel.averaging.averager import Averager
 from fastdp.parallel.wrapper import FusedDataParallel, fuse
 from fastdp.solver import layer_rates, randomness
@@ -70,11 +71,8 @@ class Trainer:
     def run_passes(self) -> tuple[float, Outputs]:
         """Leaves the mean gradient in `.grad`. Returns the mean loss and the last outputs."""
         assert self.fused is not None
-        config, passes = self._config, self._config.iter_size
-        self.rate = schedule.rate(config, self.iteration, self._next_drops())
-        self.optimizer.set_schedule(self.rate, schedule.momentum(config, self.iteration))
-        with self._statistics.phase("update"):
-            self.optimizer.zero_grad()
+        passes = self._config.iter_size
+        self._begin_iteration()
         total: Any = 0.0
         for remaining in reversed(range(passes)):
             batch = self._statistics.next_batch(self.feed)
@@ -93,6 +91,21 @@ class Trainer:
             self.layers.backward(loss)
         self.optimizer.fill_missing_gradients()
         return reading.value(), outputs
+
+    def take_gradients(self, batch: Any) -> None:
+        """In place of `run_passes`: one pass over `batch` gives the sum of all their gradients."""
+        assert self.fused is not None
+        self._begin_iteration()
+        self.fused.require_backward_grad_sync = True
+        with torch.enable_grad():
+            (self.fused(batch)["loss"] / self._config.iter_size).backward()
+        self.optimizer.fill_missing_gradients()
+
+    def _begin_iteration(self) -> None:
+        self.rate = schedule.rate(self._config, self.iteration, self._next_drops())
+        self.optimizer.set_schedule(self.rate, schedule.momentum(self._config, self.iteration))
+        with self._statistics.phase("update"):
+            self.optimizer.zero_grad()
 
     def update(self) -> None:
         assert self.fused is not None and self.fused._coordinator is not None
@@ -117,12 +130,13 @@ class Trainer:
     def peek_at_loss(self) -> float:
         """The loss on the next batch. Data, buffers and generators stay as they were."""
         self.align_buffers()
-        position = self.feed.position()
+        position, carried = self.feed.position(), recurrent.carried_by(self.model)
         try:
             with torch.no_grad(), randomness.preserved(self.device), self._buffers_preserved():
                 return float(self.objective(self.feed.next())["loss"])
         finally:
             self.feed.seek(position)
+            recurrent.carry_on(self.model, carried)
 
     def stop_threads(self) -> None:
         self.feed.rest()
@@ -135,6 +149,8 @@ class Trainer:
             "data": self.feed.position(),
             "buffers": {name: buffer.cpu() for name, buffer in buffers},
         }
+        if carried := recurrent.carried_by(self.model):
+            state["recurrent"] = carried
         if self.averager and self._has_own_history and self.averager.backend.ranks.rank:
             state["history"] = {
                 name: {key: tensor.cpu() for key, tensor in entry.items()}
@@ -169,6 +185,7 @@ class Trainer:
             self._waiting_history = saved.history
         self.iteration, self._drops = saved.iteration, saved.drops
         self.feed.seek(own["data"] if own else None, same_ranks=same_ranks)
+        recurrent.carry_on(self.model, own.get("recurrent", {}) if own and same_ranks else {})
         # A rank that is new keeps its own generators, or it would repeat another's dropout.
         if own and rank < len(saved.ranks):
             randomness.restore(own["random"], self.device)

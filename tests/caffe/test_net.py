@@ -126,7 +126,7 @@ def test_a_solvers_nets_show_its_passes_and_share_its_weights(in_empty_folder):
     solver.net.after_forward(lambda index: called.append(solver.net._layer_names[index]))
     solver.net.blobs["label"].data[...] = 1
     solver.step(1)
-    assert called == ["x_scores", "x_loss"]
+    assert called == ["x", "x_scores", "x_loss"]
     assert solver.net.blobs["x_loss"].data == pytest.approx(np.log(4))
     assert solver.net.blobs["x_scores"].diff[0].tolist() == [0.125, -0.375, 0.125, 0.125]
     assert solver.net.params["x_scores"][1].diff.tolist() == [0.25, -0.75, 0.25, 0.25]

@@ -212,8 +212,28 @@ def test_blobs_that_numpy_cannot_map_are_written_back():
     assert np.array_equal(other.net.params["3"][1].data, [3] * 4)
     other.step(1)
     assert not np.array_equal(other.net.params["3"][1].data, [3] * 4)
-    with pytest.raises(ValueError, match="read-only"):
-        other.net.params["3"][1].diff[...] = 0
+
+
+def test_a_net_in_python_takes_writes_to_its_diffs_between_passes():
+    Path("s.prototxt").write_text(
+        'net: "pycaffe_net.py" base_lr: 0.5 lr_policy: "fixed" iter_size: 2'
+    )
+    solver = caffe.get_solver("s.prototxt")
+    (weight, bias), refusals = solver.net.params["ip2"], []
+    kept, before = weight.diff, (weight.data.copy(), bias.data.copy())
+
+    def start():
+        kept[0] = 2000
+
+    def ready():
+        kept[1:], bias.diff[...] = 0, 1
+
+    solver.add_callback(start, ready)
+    solver.net.after_backward(lambda _: refusals.append(not bias.diff.flags.writeable))
+    solver.step(1)
+    assert before[1] - bias.data == pytest.approx(0.5) and refusals and all(refusals)
+    assert before[0][0] - weight.data[0] == pytest.approx(500, abs=2)
+    assert np.array_equal(before[0][1:], weight.data[1:])
 
 
 def test_misuse_names_the_fix(monkeypatch):

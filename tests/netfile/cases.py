@@ -1,4 +1,4 @@
-"""Small nets that cover every layer and parameter. record.py runs them in real Caffe."""
+"""Small nets that cover every layer and parameter. record.py runs them in real Caffe, on Python 3.6."""
 
 # ruff: noqa: E501 (a layer reads best on one line)
 from typing import NamedTuple
@@ -9,12 +9,15 @@ _SECTIONS = {
     "InnerProduct": "inner_product", "BatchNorm": "batch_norm", "SoftmaxWithLoss": "loss",
     "SigmoidCrossEntropyLoss": "loss", "HingeLoss": "hinge_loss", "InfogainLoss": "infogain_loss",
     "ContrastiveLoss": "contrastive_loss", "ImageData": "image_data", "HDF5Data": "hdf5_data",
-    "MemoryData": "memory_data", "DummyData": "dummy_data",
+    "MemoryData": "memory_data", "DummyData": "dummy_data", "LSTM": "recurrent", "RNN": "recurrent",
+    "WindowData": "window_data", "HDF5Output": "hdf5_output", "ROIPooling": "roi_pooling",
+    "SmoothL1Loss": "smooth_l1_loss", "Normalize": "norm", "ShuffleChannel": "shuffle_channel",
+    "ConvolutionDepthwise": "convolution",
 }  # fmt: skip
 
 
 class Case(NamedTuple):
-    layers: list[str]
+    layers: list
     solver: str = SGD
     # How the solver file names its nets. {net} is the net's text, and {file} the file with it.
     nets: str = 'net: "{file}" test_iter: 1'
@@ -66,7 +69,7 @@ def scored(tops):
 def each(kind, bottoms, *settings, stem=None):
     """One scored layer of the kind for each of the settings."""
     tops = [f"{stem or kind.lower()}{index}" for index in range(len(settings))]
-    layers = [layer(kind, bottoms, top, x) for top, x in zip(tops, settings, strict=True)]
+    layers = [layer(kind, bottoms, tops[index], x) for index, x in enumerate(settings)]
     return "\n".join([*layers, scored(" ".join(tops))])
 
 
@@ -113,6 +116,19 @@ def python(bottoms, tops, kind, more="", settings=""):
     return layer(
         "Python", bottoms, tops, f'module: "python_layers" layer: "{kind}" {settings}', more
     )
+
+
+def first_form(kind, bottoms, tops, settings=""):
+    blobs = [f'bottom: "{x}"' for x in bottoms.split()] + [f'top: "{x}"' for x in tops.split()]
+    name = f"{tops.split()[0]}_{kind}"
+    return f'layers {{ layer {{ name: "{name}" type: "{kind}" {settings} }} {" ".join(blobs)} }}'
+
+
+def windows(top, box, settings, transform=""):
+    """The file has one window of each kind, so nothing is left to chance."""
+    settings = f'source: "windows_{box}.txt" root_folder: "images/" batch_size: 4 {settings}'
+    more = f"transform_param {{ crop_size: 5 {transform} }}"
+    return layer("WindowData", "", f"{top} {top}_label", settings, more)
 
 
 TRAIN, TEST = "include { phase: TRAIN }", "include { phase: TEST }"
@@ -379,6 +395,34 @@ CASES = {
         'layers { name: "loss" type: SOFTMAX_LOSS bottom: "a" bottom: "label" }',
         f'layers {{ name: "hits" type: ACCURACY bottom: "a" bottom: "label" top: "hits" {TEST} }}',
     ]),
+    "first_form": Case([
+        first_form("data", "", "x label", 'source: "leveldb" batchsize: 3 scale: 0.01 meanfile: "mean.binaryproto"'),
+        first_form("padding", "x", "padded", "pad: 1"),
+        first_form("conv", "padded", "conv", "num_output: 6 kernelsize: 3 group: 3 stride: 2 blobs_lr: 1 "
+                   "blobs_lr: 2 weight_decay: 1 weight_decay: 0"),
+        first_form("relu", "conv", "conv"), first_form("lrn", "conv", "normed", "local_size: 3 alpha: 0.5 k: 2"),
+        first_form("pool", "normed", "pool", "kernelsize: 2 stride: 2 pool: AVE pad: 1"),
+        first_form("dropout", "pool", "pool", "dropout_ratio: 0"), first_form("tanh", "pool", "bent"),
+        first_form("concat", "pool bent", "both", "concat_dim: 2"),
+        first_form("innerproduct", "both", "scores", "num_output: 4 biasterm: false"),
+        first_form("softmax_loss", "scores label", "loss"), first_form("softmax", "scores", "chances"),
+    ], nets='net: "{file}"'),  # Caffe cannot open a LevelDB twice
+    "recurrent": Case([
+        learned("x", 4, 3, 2, 2), learned("still", 3, 2), inputs(go_label2=(4, 3), positive=(4, 3)),
+        inputs(h=(1, 3, 3), c=(1, 3, 3), once_label2=(1, 3)), learned("cell", 1, 3, 2), learned("gates", 1, 3, 8),
+        *(each(kind, bottoms, "num_output: 3", stem=f"{kind}{index}_") for kind in ("LSTM", "RNN")
+          for index, bottoms in enumerate(("x go_label2", "x go_label2 still"))),
+        each("RNN", "x positive", "num_output: 2", stem="fading"),
+        layer("LSTM", "x go_label2 still h c", "open h_end c_end", "num_output: 3 expose_hidden: true"),
+        layer("RNN", "open go_label2 h_end", "second second_end", "num_output: 3 expose_hidden: true"),
+        layer("LSTMUnit", "cell gates once_label2", "unit_c unit_h"), scored("open second unit_c unit_h"),
+    ]),
+    "windows": Case([
+        windows("x", "inside", "scale: 0.01", 'mean_file: "mean_9.binaryproto"'), classifier("x", "x_label"),
+        windows("padded", "edge", "context_pad: 1 fg_fraction: 0.5", "mean_value: 9 scale: 7"),
+        windows("square", "edge", 'crop_mode: "square" cache_images: true', "mean_value: [1, 2, 3]"),
+        windows("both", "inside", 'crop_mode: "square" context_pad: 2', 'mean_file: "mean_9.binaryproto"'),
+    ]),
     "states": Case(_STAGED_NET, nets='net: "{file}" train_state {{ level: 1 stage: "a" stage: "b" }} '
                    'test_state {{ stage: "b" }} test_iter: 1 test_state {{ level: 3 }} test_iter: 1'),
     "inline": Case(['state { level: 2 stage: "a" }', *_STAGED_NET],
@@ -393,10 +437,20 @@ CASES = {
         dense("one_slope", "a.b", 2, 'param { name: "w" }'), dense("frozen", "a/b", 2, 'param { name: "w" }'),
         layer("EuclideanLoss", "a.b a/b", "gap"),
     ], 'type: "Nesterov" base_lr: 0.01 momentum: 0.9 weight_decay: 0.1 snapshot_prefix: "caffe"'),
+    "hdf5_snapshot": Case([
+        *_SMALL_NET[:2], layer("BatchNorm", "conv", "normed"), classifier("normed", "label4"),
+        dense("conv", "a", 2, 'param { name: "w" }'), dense("normed", "b", 2, 'param { name: "w" }'),
+        layer("EuclideanLoss", "a b", "gap"),
+    ], 'type: "Adam" base_lr: 0.01 momentum: 0.9 snapshot_prefix: "caffe" snapshot_format: HDF5'),
     "python": Case([
         python("", "x", "Counter", settings='param_str: "4"'), dense("x", "h", 4), python("h", "h", "Halve"),
         python("h", "gain", "Gain", "param { lr_mult: 2 }"), python("gain x", "loss", "Distance", "loss_weight: 3"),
     ], f"{SGD} iter_size: 2"),
+    "python_writes": Case([
+        python("", "x", "Counter", settings='param_str: "4"'), dense("x", "h", 4), dense("x", "target", 4),
+        python("h", "centred", "Centre"), python("h", "spoiled", "Spoil"), dense("h", "after", 4),
+        python("centred target", "loss", "EarlyLoss", "loss_weight: 3"), scored("after"),
+    ], "base_lr: 0.002 momentum: 0.9", 'net: "{file}"'),  # Caffe frees the array of a test net's Centre
     "databases": Case([
         data("x label", "raw", 'scale: 0.01 mean_file: "mean.binaryproto"', more=TRAIN),
         data("x label", "encoded", "scale: 0.01 mean_value: 100", 2, TEST), classifier(),

@@ -1,13 +1,17 @@
 """Writes small data sets in Caffe's formats. The same seed gives the same values."""
 
+import shutil
+
 import cv2
 import h5py
 import lmdb
 import numpy as np
+import plyvel
 
 from fastdp.formats import schema
 
 CAFFE = schema.classes(schema.descriptor())
+WINDOWS = {"inside": ("2 3 6 10", "1 1 3 2"), "edge": ("0 0 7 4", "5 2 8 13")}
 
 
 def datum(image, label, encoded=False):
@@ -33,6 +37,13 @@ def write_records(path, records):
 
 def write_lmdb(path, images, labels, encoded=False):
     write_records(path, (datum(x, int(y), encoded) for x, y in zip(images, labels, strict=True)))
+
+
+def write_leveldb(path, images, labels):
+    with plyvel.DB(str(path), create_if_missing=True) as db:
+        for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+            db.put(b"%08d" % index, datum(image, int(label)))
+        db.compact_range(stop=b"%08d" % 5)
 
 
 def write_blob(path, array):
@@ -66,3 +77,9 @@ def write_all(folder):
         x, y = random.randn(rows, 2, 3), random.randint(4, size=rows)
         write_hdf5(folder / name, x=x, label=y, target=random.randn(rows, 2).astype(np.float32))
     (folder / "files.txt").write_text("a.h5\nb.h5\n")
+    write_leveldb(folder / "leveldb", images, labels)
+    write_blob(folder / "mean_9.binaryproto", 100 + 50 * random.rand(1, 3, 9, 9))
+    for name, boxes in WINDOWS.items():
+        lines = "# 0", "plain.png", "3 14 9", "2", f"2 0.8 {boxes[0]}", f"3 0.1 {boxes[1]}"
+        (folder / f"windows_{name}.txt").write_text("\n".join(lines))
+    shutil.copy(folder / "images" / "image 3.png", folder / "images" / "plain.png")

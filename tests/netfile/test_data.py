@@ -12,12 +12,13 @@ from fastdp import netfile
 from fastdp.errors import InputError
 from fastdp.netfile.batches import Batches
 from tests.netfile import datasets
-from tests.netfile.cases import data, layer, shape
+from tests.netfile.cases import data, layer, shape, windows
 
 IMAGES = 'source: "images.txt" root_folder: "images/" new_height: 4 new_width: 4'
 SOURCES = {
     "lmdb": lambda size: data("x label", "raw", batch=size),
     "encoded": lambda size: data("x label", "encoded", batch=size),
+    "leveldb": lambda size: data("x label", "leveldb", batch=size),
     "images": lambda size: layer(
         "ImageData", "", "x label", f"{IMAGES} shuffle: true rand_skip: 4 batch_size: {size}"
     ),
@@ -146,6 +147,12 @@ def records(*values):
     return lambda: (shutil.rmtree("raw"), datasets.write_records(Path("raw"), values))
 
 
+def zero_the_tail():
+    records(*[datasets.datum(np.ones((3, 20, 20), np.uint8), 1)] * 40)()
+    content = Path("raw/data.mdb").read_bytes()
+    Path("raw/data.mdb").write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+
+
 SMALL, LARGE = (datasets.datum(np.ones((1, n, n), np.uint8), 0) for n in (2, 3))
 
 
@@ -157,11 +164,17 @@ SMALL, LARGE = (datasets.datum(np.ones((1, n, n), np.uint8), 0) for n in (2, 3))
         (
             "lmdb",
             lambda: os.rename("raw/data.mdb", "raw/CURRENT"),
-            "not read LevelDB.*backend=lmdb",
+            "cannot read the database .*raw: .*CURRENT",
         ),
         ("lmdb", write("raw/data.mdb", b"x" * 9000), "cannot read the database .*raw"),
         ("lmdb", write("raw/data.mdb", b""), "cannot read the database .*raw"),
         ("lmdb", lambda: os.truncate("raw/data.mdb", 8192), "cut short"),
+        ("lmdb", zero_the_tail, "its data.mdb ends in zeros"),
+        (
+            "leveldb",
+            lambda: os.truncate(next(Path("leveldb").glob("*.ldb")), 99),
+            "cannot read the",
+        ),
         ("lmdb", records(), "raw is empty"),
         ("lmdb", records(SMALL, b"\xff\xff"), 'record "00000001" of .*raw is damaged'),
         (
@@ -239,3 +252,40 @@ def test_a_list_of_bare_names_gives_the_label_0():
 def test_a_transform_that_does_not_fit(transform, cause):
     with pytest.raises(InputError, match=cause):
         batches(data("x", "raw", transform))
+
+
+def test_a_leveldb_is_left_as_it_is():
+    def content():
+        return {path.name: path.read_bytes() for path in Path("leveldb").iterdir()}
+
+    before, stream = content(), batches(SOURCES["leveldb"](12))
+    assert stream.next()["label"].tolist() == [*np.arange(11) % 4, 0]
+    assert content() == before
+
+
+def test_windows_are_drawn_and_mirrored_at_random():
+    Path("windows_inside.txt").write_text(
+        "#  0 plain.png 3 14 9 3  1 1 0 0 4 4  2 1 4 4 8 8  7 0 0 0 1 1"
+    )
+    batch = batches(windows("x", "inside", "", "mirror: true").replace(": 4 ", ": 200 ")).next()
+    assert not batch["x_label"][:150].any() and set(batch["x_label"][150:].tolist()) == {1, 2}
+    plain, mirrored = batch["x"][batch["x_label"] == 1].unique(dim=0)
+    assert plain.equal(mirrored.flip(2))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("plain.png 3 14 9 1", ":1: expected # index"),
+        ("# 0 plain.png 3 14 9 2\n1 1 0 0 4 4\n1 0 0 0 4", ":3: expected a window"),
+        ("# 0 plain.png 3 14 9 1\n1 1 0 0 4 4", "no window of .* is background"),
+        ("# 0 plain.png 3 14 9 1\n1 0 0 0 4 4", "no window of .* reaches fg_threshold"),
+        ("# 0 plain.png 3 14 9 2\n0 1 0 0 4 4\n1 0 0 0 4 4", ":2: an object needs a class"),
+        ("# 0 plain.png 3 14 9 2\n1 1 0 0 4 4\n1 0 20 0 24 4", ":3: the window lies outside"),
+        ("# 0 absent.png 3 14 9 2\n1 1 0 0 4 4\n1 0 0 0 4 4", ":3: .*absent.png.* does not exist"),
+    ],
+)
+def test_a_bad_window_file(text, cause):
+    Path("windows_inside.txt").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        batches(windows("x", "inside", "")).next()

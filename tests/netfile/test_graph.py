@@ -5,6 +5,8 @@ import pickle
 import re
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,7 @@ from fastdp import netfile
 from fastdp.errors import InputError
 from fastdp.formats import net_text
 from fastdp.netfile import layers
-from tests.netfile.cases import classifier, dense, inputs, layer, python, shape
+from tests.netfile.cases import classifier, dense, first_form, inputs, layer, python, shape
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 X = inputs(x=(2, 4, 6, 6), label=(2,))
@@ -60,7 +62,21 @@ def test_a_net_pickled_by_version_0_1_0_runs_and_can_be_saved_again():
     [
         (dense("y", "z", 2), 'unknown bottom "y": no earlier layer of the TRAIN net'),
         (layer("Convolutoin", "x", "z", "a: 1"), 'type "Convolutoin". Did you mean "Convolution"'),
-        (layer("LSTM", "x", "z", "num_output: 3"), 'type "LSTM".*register_layer'),
+        (layer("PriorBox", "x", "z", "min_size: 3"), 'type "PriorBox". To supply.*register_layer'),
+        # These are near a built-in type, and have other maths.
+        *(
+            (layer(kind, "x", "z"), f'"{kind}". To supply')
+            for kind in ("ReLU6", "CReLU", "SELU", "Pooling3D", "Convolution3D")
+        ),
+        (layer("LSTM", "x x", "z", "num_output: 3"), r"second \(times, streams\); they are"),
+        (layer("RNN", "x x", "z", "num_output: 3 expose_hidden: true"), "takes 3 or 4 bottoms"),
+        (layer("Clip", "x", "z", "min: 1"), "needs a min, and a max"),
+        (layer("BN", "x", "z", "frozen: true bn_mode: LEARN"), "TSN's BN, and bn_mode of ENet's"),
+        (layer("Convolution", "x", "z", "kernel_size: 1 hole: 2 dilation: 2"), "Give it once"),
+        (layer("Permute", "x", "z", "order: [1, 1]"), "each axis of .* once"),
+        (layer("ShuffleChannel", "x", "z", "group: 3"), "must divide"),
+        (layer("Interp", "x", "z"), "needs a height"),
+        (layer("ROIPooling", "x label", "z", "pooled_h: 1 pooled_w: 1"), "five values a row"),
         (layer("Eltwise", "x label", "z"), r"one shape.*\[2, 4, 6, 6\] and \[2\]"),
         (layer("Eltwise", "x", "z"), "has 1 bottom, and takes 2 or more"),
         (layer("Concat", "x label", "z"), "may differ along axis 1 only"),
@@ -108,8 +124,13 @@ def test_an_error_names_the_file_the_layer_and_the_cause(line, cause):
         (f'input: "x"\n{X}', "give each input one input_shape"),
         (layer("ReLU", "x", "z", "slope: 1"), ':1: unknown field "slope".*in the layer "z"'),
         (layer("Tile", "x", "z", "tiles: -1"), "tiles: .* out of range"),
-        (layer("Pooling", "x", "z", "round_mode: FLOOR"), 'unknown field "round_mode"'),
-        ('layers { layer { type: "conv" } }', ":1: layers: .*upgrade_net_proto_text"),
+        (
+            layer("Pooling", "x", "z", "kernel_d: 2"),
+            '"kernel_d". If it comes from a fork.*register',
+        ),
+        (layer("Pooling", "x", "z", "kernal_size: 2"), 'Did you mean "kernel_size"'),
+        (layer("Mine", "x", "z", more="los_weight: 1"), 'Did you mean "loss_weight"'),
+        (first_form("padding", "x", "p") + first_form("relu", "p", "z"), "only a conv or pool"),
         ("layer {" + "a {" * 40, "deeper than the limit of 32"),
     ],
 )
@@ -242,5 +263,61 @@ def test_a_registered_torch_module(monkeypatch):
     scale, bias, mean, *_ = net.y.blobs
     assert scale.grad is None and bias.grad is not None
     assert mean.tolist() == pytest.approx([0.1] * 4)
-    with pytest.raises(InputError, match="is built in"):
-        netfile.register_layer("ReLU", make)
+
+
+def test_a_registered_layer_replaces_a_built_in_one_and_may_have_other_fields(monkeypatch):
+    monkeypatch.setattr(layers, "_registered", {})
+    netfile.register_layer("ReLU", lambda x, _: nn.Hardtanh(0, x["relu_param"]["top"] * x["gain"]))
+    netfile.register_layer("MultiBoxLoss", lambda *_: nn.MSELoss())
+    net = load(
+        inputs(x=(3,)),
+        'layers { name: "y" type: RELU bottom: "x" top: "y" gain: 2 relu_param { top: 3 } }',
+        layer("MultiBoxLoss", "x y", ""),
+    )
+    assert net(x=torch.tensor([-3.0, 1, 9])).loss == 6
+
+
+def test_a_registered_data_layer_loses_no_batch(monkeypatch):
+    class Reader(nn.Module):
+        def __init__(self, settings, shapes):
+            super().__init__()
+            self.batches = iter(range({"TRAIN": 0, "TEST": 10}[settings["phase"]], 99))
+
+        def forward(self):
+            return np.full((2, 3), next(self.batches)), torch.arange(2)
+
+    monkeypatch.setattr(layers, "_registered", {})
+    netfile.register_layer("PairData", Reader)
+    line = layer("PairData", "", "x label", more="transform_param { fix_crop: true }")
+    net = load(line)
+    assert net.shapes() == {"x": (2, 3), "label": (2,)}
+    assert [net().outputs["x"][0, 0] for _ in range(3)] == [0, 1, 2]
+    outputs = load(line, phase="TEST")().outputs
+    assert outputs["x"][0, 0] == 10 and outputs["label"].dtype == torch.float32
+
+
+def test_a_forks_hints_about_speed_get_one_warning():
+    hints = "num_output: 1 kernel_size: 1 engine: MKL2017 cudnn_convolution_algo_seeker: FINDEX"
+    lines = "default_forward_type: FLOAT16 mem_param { optimize_train: true }", X
+    names = "cudnn_convolution_algo_seeker, default_forward_type, engine, mem_param"
+    with pytest.warns(UserWarning, match=f"ignoring {names}: these hints") as caught:
+        net = load(
+            *lines, layer("Convolution", "x", "y", hints), layer("ReLU", "y", "z", "engine: CUDNN")
+        )
+    assert len(caught) == 1 and net.shapes()["z"] == (2, 1, 6, 6)
+
+
+def test_a_python_layer_has_the_forks_names_for_its_settings():
+    user = load(python("", "x", "Counter", settings='param_str: "4"'), phase="TEST").x.user
+    assert (user.param_str_, user.phase, str(user.phase)) == ("4", 1, "TEST")
+
+
+def test_hdf5_output_adds_each_batch():
+    net = load(X, layer("HDF5Output", "x label", "", 'file_name: "out.h5"'))
+    Path("out.h5").write_text("from an earlier run")
+    x = torch.randn(4, 4, 6, 6)
+    for rows in (0, 2):
+        net(x=x[rows : rows + 2], label=torch.arange(rows, rows + 2.0))
+    with h5py.File("out.h5") as file:
+        assert np.array_equal(file["data"], x)
+        assert np.array_equal(file["label"], np.arange(4).reshape(4, 1, 1, 1))

@@ -1,18 +1,22 @@
 """Every layer's tops, gradients and training, against numbers recorded from Caffe 1.0."""
 
 import json
+import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
 import fastdp.caffe as caffe
-from fastdp.caffe.process import settings
+from fastdp import cli
+from fastdp.formats import binary
 from tests.netfile import cases, trace
-from tests.netfile.record import RECORDED, save_weights
+from tests.netfile.record import RECORDED, converted, save_snapshots, save_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*works in place")
 TOLERANCE = 1e-4
+SNAPSHOTS = [("exchange", "", "resumed"), ("hdf5_snapshot", ".h5", "resumed_hdf5")]
 
 
 def recorded(name):
@@ -31,17 +35,9 @@ def differences(ours, theirs):
 
 
 @pytest.mark.parametrize("name", cases.CASES)
-def test_a_net_gives_caffes_numbers(name, in_data_folder):
+def test_a_net_gives_caffes_numbers(name, in_data_folder, mode):
     ours = trace.trace(caffe, cases.write(in_data_folder, name))
     assert not (found := differences(ours, recorded(name))), "\n".join(found)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", cases.CASES)
-def test_a_net_gives_caffes_numbers_on_a_gpu(name, in_data_folder, monkeypatch):
-    monkeypatch.setattr(settings, "on_gpu", True)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    test_a_net_gives_caffes_numbers(name, in_data_folder)
 
 
 def test_the_fillers_draw_from_caffes_distributions(in_data_folder):
@@ -54,12 +50,31 @@ def test_the_fillers_draw_from_caffes_distributions(in_data_folder):
         assert ours[name][1:] == pytest.approx([deviation, size, share], rel=0.06), name
 
 
-def test_training_goes_on_from_caffes_snapshot(in_data_folder):
-    solver = caffe.get_solver(cases.write(in_data_folder, "exchange"))
-    solver.restore(RECORDED / "caffe_iter_3.solverstate")
-    trace.fill_inputs(solver.net, 0)
-    solver.step(4)
-    assert not differences(trace.weights_of(solver.net), recorded("resumed"))
+@pytest.mark.parametrize(("case", "suffix", "notes"), SNAPSHOTS)
+def test_training_goes_on_from_caffes_snapshot(case, suffix, notes, in_data_folder):
+    state = RECORDED / f"caffe_iter_3.solverstate{suffix}"
+    ours = trace.resumed(caffe, cases.write(in_data_folder, case), state)
+    assert not differences(ours, recorded(notes))
+
+
+def test_snapshots_hold_what_caffes_hold_and_caffe_went_on_from_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_snapshots(tmp_path)
+    for _, suffix, notes in SNAPSHOTS:
+        assert not differences(recorded(f"{notes}_from_fastdp"), recorded(notes))
+        ours, theirs = (
+            binary.read_state(folder / f"caffe_iter_3.solverstate{suffix}")
+            for folder in (tmp_path / "fastdp", RECORDED)
+        )
+        assert ours[:2] == theirs[:2] and ours.model_path.name == theirs.model_path.name
+        digests = [dict(enumerate(map(trace.digest, x.history))) for x in (ours, theirs)]
+        assert not differences(*digests)
+
+
+def test_the_tools_write_what_caffes_write(data_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(data_folder, tmp_path / "project"))
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    assert converted(lambda *words: cli.main(words)) == recorded("converted")
 
 
 def test_save_writes_the_file_that_caffe_was_seen_to_read(in_data_folder):

@@ -98,15 +98,36 @@ def trace(caffe, path):
     return notes
 
 
-def exchange(caffe, solver_path, ours):
-    """Leaves a snapshot of iteration 3, and runs the weights that fastdp saved in `ours`."""
+def snapshot_at_3(caffe, solver_path):
     solver = caffe.get_solver(solver_path)
     fill_weights(solver.net)
     fill_inputs(solver.net, 0)
     solver.step(3)
     solver.snapshot()
+    return solver
+
+
+def resumed(caffe, solver_path, state):
+    solver = caffe.get_solver(solver_path)
+    solver.restore(state)
+    fill_inputs(solver.net, 0)
     solver.step(4)
-    return {"resumed": weights_of(solver.net), "from_fastdp": outputs_with(caffe, ours)}
+    return weights_of(solver.net)
+
+
+def exchange(caffe):
+    """Leaves snapshots of iteration 3, and goes on from those and the weights that fastdp saved."""
+    notes = {"from_fastdp": outputs_with(caffe, "fastdp.caffemodel")}
+    for name, case, suffix in (
+        ("resumed", "exchange", ""),
+        ("resumed_hdf5", "hdf5_snapshot", ".h5"),
+    ):
+        solver = snapshot_at_3(caffe, case + ".solver")
+        solver.step(4)
+        notes[name] = weights_of(solver.net)
+        ours = "fastdp/caffe_iter_3.solverstate" + suffix
+        notes[name + "_from_fastdp"] = resumed(caffe, case + ".solver", ours)
+    return notes
 
 
 def weights_of(net):
@@ -137,6 +158,6 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     notes = {path[: -len(".solver")]: trace(caffe, path) for path in glob.glob("*.solver")}
     notes["fillers"] = moments(caffe, "fillers.prototxt")
-    notes.update(exchange(caffe, "exchange.solver", "fastdp.caffemodel"))
+    notes.update(exchange(caffe))
     with open("notes.json", "w") as file:
         json.dump(notes, file)

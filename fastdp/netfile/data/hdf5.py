@@ -1,7 +1,7 @@
-"""HDF5Data: a text file lists HDF5 files, each with a dataset for every top."""
+"""HDF5Data: a text file lists HDF5 files, each with a dataset for every top. HDF5Output too."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.extras import library
 from fastdp.messages import listed, quoted
 from fastdp.netfile.blob import Array
-from fastdp.netfile.data.source import Source, library, listed_lines
+from fastdp.netfile.data.source import Source, listed_lines
 from fastdp.netfile.definition import find
 
 
@@ -93,3 +94,23 @@ class HDF5Files(Source):
             raise InputError(
                 f"{files.shown(path)} is damaged, or is no HDF5 file: {files.shown(str(error))}."
             ) from None
+
+
+def append(path: Path, arrays: Mapping[str, Array], is_first: bool) -> None:
+    """Adds each array's rows to the dataset of its name."""
+    try:
+        with library("h5py").File(path, "w" if is_first else "a") as file:
+            for name, rows in arrays.items():
+                if name not in file:
+                    file.create_dataset(name, data=rows, maxshape=(None, *rows.shape[1:]))
+                    continue
+                dataset = file[name]
+                if dataset.shape[1:] != rows.shape[1:]:
+                    raise InputError(
+                        f"the rows of {quoted(name)} changed from the shape "
+                        f"{list(dataset.shape[1:])} to {list(rows.shape[1:])}."
+                    )
+                dataset.resize(len(dataset) + len(rows), 0)
+                dataset[len(dataset) - len(rows) :] = rows
+    except OSError as error:
+        raise InputError(f"cannot write {files.shown(path)}: {files.shown(str(error))}.") from None

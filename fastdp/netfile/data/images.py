@@ -12,42 +12,63 @@ from torch import Tensor
 
 from fastdp import files
 from fastdp.errors import InputError
+from fastdp.extras import library
 from fastdp.messages import quoted, warn
 from fastdp.netfile.blob import Array
-from fastdp.netfile.data.source import Source, in_parallel, library, listed_lines
+from fastdp.netfile.data.source import Source, in_parallel, listed_lines
 from fastdp.netfile.data.transform import Transform, decode
 from fastdp.netfile.definition import find
 
-Label = TypeVar("Label", float, str)
+Label = TypeVar("Label", int, str)
+
+
+_LABELLED = re.compile(r"(.*\S)\s+([+-]?\d+)(?:\.0*)?")
+# Names may have spaces, so the first ends with its extension.
+_PAIRED = re.compile(r"(.+?\.[A-Za-z]\w{1,3}|\S+)\s+(.+)")
+
+
+def labelled(path: Path) -> list[tuple[int, str, int]]:
+    """Each line's number, image and label.
+
+    Caffe takes a list of bare names. Among lines with labels, one without is a mistake.
+    """
+    lines = listed_lines(path)
+    if not any(len(line.split()) > 1 for _, line in lines):
+        warn(f"{files.shown(path)} has no labels, so every image gets the label 0.")
+        return [(number, line, 0) for number, line in lines]
+    entries = _split(path, lines, _LABELLED, "images/cat.jpg 3")
+    if large := next((entry for entry in entries if not abs(float(entry[2])) < 2**31), None):
+        raise InputError(f"{files.shown(path)}:{large[0]}: a label must be below 2^31.")
+    return [(number, name, int(label)) for number, name, label in entries]
+
+
+def _split(
+    path: Path, lines: list[tuple[int, str]], form: re.Pattern[str], example: str
+) -> list[tuple[int, str, str]]:
+    entries = []
+    for number, line in lines:
+        if not (match := form.fullmatch(line)):
+            raise InputError(
+                f"{files.shown(path)}:{number}: expected a line like {quoted(example)}, got "
+                f"{quoted(line, 200)}."
+            )
+        entries.append((number, match[1], match[2]))
+    return entries
 
 
 class _Listed(Source, Generic[Label]):
-    # The two groups are the image and its label.
-    line_form: re.Pattern[str]
-    line_example: str
-
     def open(self) -> None:
         param, path = self.param, self.path()
         if bool(param.new_height) != bool(param.new_width):
             raise InputError("give both new_height and new_width, or neither.")
         self._list = files.shown(path)
         self._folders = [folder.absolute() for folder in (*self.definition.folders, path.parent)]
-        self.entries: list[tuple[int, str, Label]] = []
-        for number, line in self.lines(path):
-            if not (match := self.line_form.fullmatch(line)):
-                raise InputError(
-                    f"{self._list}:{number}: expected a line like {quoted(self.line_example)}, got "
-                    f"{quoted(line, 200)}."
-                )
-            self.entries.append((number, match[1], self.label(match[2])))
+        self.entries: list[tuple[int, str, Label]] = self.read_list(path)
         self._skipped = int(self.random(9).integers(param.rand_skip)) if param.rand_skip else 0
         self.size: tuple[int, int] = param.new_height, param.new_width
         self.transform = Transform(self)
 
-    def lines(self, path: Path) -> list[tuple[int, str]]:
-        return listed_lines(path)
-
-    def label(self, text: str) -> Label:
+    def read_list(self, path: Path) -> list[tuple[int, str, Label]]:
         raise NotImplementedError
 
     def verify(self) -> None:
@@ -87,21 +108,11 @@ class _Listed(Source, Generic[Label]):
         return decode(data, self.named(line, name), is_color, size, is_label)
 
 
-class ImageList(_Listed[float]):
+class ImageList(_Listed[int]):
     section = "image_data"
-    line_form = re.compile(r"(.*\S)\s+([+-]?\d+)(?:\.0*)?")
-    line_example = "images/cat.jpg 3"
 
-    def lines(self, path: Path) -> list[tuple[int, str]]:
-        """Caffe takes a list of bare names. Among lines with labels, one without is a mistake."""
-        lines = listed_lines(path)
-        if any(len(line.split()) > 1 for _, line in lines):
-            return lines
-        warn(f"{files.shown(path)} has no labels, so every image gets the label 0.")
-        return [(number, f"{line} 0") for number, line in lines]
-
-    def label(self, text: str) -> float:
-        return float(text)
+    def read_list(self, path: Path) -> list[tuple[int, str, int]]:
+        return labelled(path)
 
     def read(self, records: range) -> list[Tensor]:
         entries = self.chosen(records)
@@ -112,9 +123,6 @@ class ImageList(_Listed[float]):
 
 class ImagePairs(_Listed[str]):
     section = "dense_image_data"
-    # Names may have spaces, so the first ends with its extension.
-    line_form = re.compile(r"(.+?\.[A-Za-z]\w{1,3}|\S+)\s+(.+)")
-    line_example = "images/street.png labels/street.png"
 
     def open(self) -> None:
         param, transform = self.param, self.spec.transform_param
@@ -134,8 +142,8 @@ class ImagePairs(_Listed[str]):
             )
         super().open()
 
-    def label(self, text: str) -> str:
-        return text
+    def read_list(self, path: Path) -> list[tuple[int, str, str]]:
+        return _split(path, listed_lines(path), _PAIRED, "images/street.png labels/street.png")
 
     def read(self, records: range) -> list[Tensor]:
         entries = self.chosen(records)

@@ -4,13 +4,12 @@ A source's records form an endless row, epoch after epoch. What it gives for a r
 depends on nothing else, so it can be loaded ahead, dealt among ranks, and resumed anywhere.
 """
 
-import importlib
 import os
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -76,13 +75,6 @@ class Source:
 
     def __deepcopy__(self, memo: object) -> "Source":
         return self  # a copy of the model reads the same files
-
-
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f'it needs the module {name}: pip install "fastdp[caffe]".') from None
 
 
 def listed_lines(path: Path) -> list[tuple[int, str]]:

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from fastdp.errors import InputError
+from fastdp.extras import library
 from fastdp.formats import binary
 from fastdp.formats.block import OLD_TRANSFORM
 from fastdp.messages import listed, quoted, warn
 from fastdp.netfile.blob import Array
-from fastdp.netfile.data.source import Source, library
+from fastdp.netfile.data.source import Source
 
 
 def decode(

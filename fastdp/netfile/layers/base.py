@@ -1,7 +1,8 @@
 """What all layers share: their settings, their blobs, and the way to Caffe's own gradients."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -96,6 +97,19 @@ class Layer(nn.Module):
         tensors = [torch.empty(shape, device="meta") for shape in (*bottoms, *self.blob_shapes)]
         return [tuple(top.shape) for top in _as_sequence(self.compute(*tensors))]
 
+    def count_as_loss(self) -> None:
+        """Its first top gets a loss weight of 1 unless the file gives one, and needs no name."""
+        self.tops = self.tops or [""]
+        self.loss_weights = self.loss_weights or [1.0, *[0.0] * (len(self.tops) - 1)]
+
+    def force_multipliers(self, factor: float, *indices: int) -> None:
+        """Sets lr_mult and decay_mult of some blobs, whatever the file says."""
+        specs = list(self.spec.param)
+        specs += [Block("ParamSpec")] * (len(self.slots) - len(specs))
+        for index in indices:
+            specs[index] = specs[index].changed(lr_mult=factor, decay_mult=factor)
+        self.spec = self.spec.changed(param=specs)
+
     def positive(self, *names: str) -> None:
         for name in names:
             if getattr(self.param, name) < 1:
@@ -140,6 +154,18 @@ class _CaffeGradient(torch.autograd.Function):
         bottom, top = ctx.saved_tensors
         top = ctx.final[-1].reshape(top.shape) if ctx.final else top
         return None, None, ctx.layer.gradient(diffs[0], bottom, top)
+
+
+class UsersError(Exception):
+    """Carries an error of the user's code past the graph, which would drop its traceback."""
+
+
+@contextlib.contextmanager
+def users_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UsersError from error
 
 
 def _as_sequence(tops: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:

@@ -31,6 +31,14 @@ def per_axis(param: Block, field: str, axes: int, default: int | None) -> Shape:
     return tuple(sizes if len(sizes) == axes else (sizes or [default]) * axes)
 
 
+def _name_of_dilation(param: Block) -> str:
+    given = {name.removesuffix("_h").removesuffix("_w") for name in param.given}
+    names = [name for name in ("dilation", "hole", "filter_stride") if name in given]
+    if len(names) > 1:
+        raise InputError(f"{' and '.join(names)} are names of one setting. Give it once.")
+    return names[0] if names else "dilation"
+
+
 class _Sliding(Layer):
     section = "convolution"
 
@@ -45,7 +53,7 @@ class _Sliding(Layer):
         self.kernel = per_axis(self.param, "kernel_size", axes, None)
         self.stride = per_axis(self.param, "stride", axes, 1)
         self.pad = per_axis(self.param, "pad", axes, 0)
-        self.dilation = per_axis(self.param, "dilation", axes, 1)
+        self.dilation = per_axis(self.param, _name_of_dilation(self.param), axes, 1)
         # The least size of the bottom, along each spatial axis, that holds a whole window.
         self._least = [
             step * (kernel - 1) + 1 - 2 * pad

@@ -20,7 +20,10 @@ class Dropout(Layer):
             raise InputError("dropout_ratio must be at least 0 and below 1.")
 
     def compute(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.param.dropout_ratio, self.is_training)
+        ratio = self.param.dropout_ratio
+        top = F.dropout(x, ratio, self.is_training)
+        # Without scale_train, what is kept stays as it is, and a test scales down instead.
+        return top if self.param.scale_train else top * (1 - ratio)
 
 
 class Activation(ReadsTop):
@@ -78,6 +81,36 @@ class BNLL(Activation):
 
     def gradient(self, diff: Tensor, bottom: Tensor, top: Tensor) -> Tensor:
         return diff * top.sigmoid()
+
+    def is_misled_by(self, later: list[Layer]) -> bool:
+        return self.is_in_place  # it overwrites the bottom that it needs
+
+
+class Swish(Activation):
+    section = "swish"
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.silu(x) if self.param.beta == 1 else x * (x * self.param.beta).sigmoid()
+
+    def gradient(self, diff: Tensor, bottom: Tensor, top: Tensor) -> Tensor:
+        beta = float(self.param.beta)
+        gate, scaled = (bottom * beta).sigmoid(), top * beta
+        return diff * (scaled + gate - gate * scaled)
+
+
+class Clip(Activation):
+    section = "clip"
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.param
+        if "min" not in param or "max" not in param or not param.min <= param.max:
+            raise InputError("clip_param needs a min, and a max that is no smaller.")
+
+    def compute(self, x: Tensor) -> Tensor:
+        return x.clamp(self.param.min, self.param.max)
+
+    def gradient(self, diff: Tensor, bottom: Tensor, top: Tensor) -> Tensor:
+        return torch.where(self.compute(top) == top, diff, 0)
 
     def is_misled_by(self, later: list[Layer]) -> bool:
         return self.is_in_place  # it overwrites the bottom that it needs

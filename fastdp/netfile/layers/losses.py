@@ -18,14 +18,11 @@ _NO_LABEL = -(2**62)
 
 
 class Loss(Layer):
-    """Its first top has a loss weight of 1 unless the file says otherwise, and needs no name."""
-
     bottom_count, top_count = (2, 2), (0, 1)
     default_normalization: ClassVar[str] = "VALID"
 
     def setup(self, *bottoms: Shape) -> None:
-        self.tops = self.tops or [""]
-        self.loss_weights = self.loss_weights or [1.0, *[0.0] * (len(self.tops) - 1)]
+        self.count_as_loss()
         options = self.spec.loss_param
         self.ignored: int | None = options.ignore_label if "ignore_label" in options else None
         self._normalization: str = self.default_normalization

@@ -15,17 +15,23 @@ _FLOAT = torch.finfo(torch.float32)
 
 
 class Windows(NamedTuple):
-    """Where a pooling's windows lie. Each field has a value for the height and for the width."""
+    """Where a pooling's windows lie. Each size has a value for the height and for the width."""
 
     kernel: Shape
     stride: Shape
     pad: Shape
+    rounds_up: bool = True
+
+    @property
+    def sizes(self) -> tuple[Shape, Shape, Shape]:
+        return self.kernel, self.stride, self.pad
 
     def counts(self, size: Shape) -> Shape:
-        """Caffe rounds up. Only with padding does it drop a last window that misses the image."""
+        """Only with padding does Caffe drop a last window that misses the image."""
         counts = []
-        for extent, kernel, stride, pad in zip(size, *self, strict=True):
-            count = -((kernel - extent - 2 * pad) // stride) + 1
+        for extent, kernel, stride, pad in zip(size, *self.sizes, strict=True):
+            room = extent + 2 * pad - kernel
+            count = (-(-room // stride) if self.rounds_up else room // stride) + 1
             counts.append(count - (any(self.pad) and (count - 1) * stride >= extent + pad))
         if min(counts) < 1:
             raise InputError(f"its kernel {list(self.kernel)} does not fit into {list(size)}.")
@@ -35,7 +41,7 @@ class Windows(NamedTuple):
         return all(
             2 * pad <= kernel <= extent + 2 * pad and (count - 1) * stride < extent + pad
             for extent, count, kernel, stride, pad in zip(
-                size, self.counts(size), *self, strict=True
+                size, self.counts(size), *self.sizes, strict=True
             )
         )
 
@@ -43,14 +49,16 @@ class Windows(NamedTuple):
         """With a border that makes every window whole."""
         borders: list[int] = []
         size = x.shape[2:]
-        for extent, count, kernel, stride, pad in zip(size, self.counts(size), *self, strict=True):
+        for extent, count, kernel, stride, pad in zip(
+            size, self.counts(size), *self.sizes, strict=True
+        ):
             borders[:0] = pad, (count - 1) * stride + kernel - extent - pad
         return F.pad(x, borders, value=value)
 
     def maximum(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Also where in its image each maximum is. Of equal values the first counts."""
         if self.suit_torch(x.shape[2:]):
-            return F.max_pool2d_with_indices(x, *self, ceil_mode=True)  # type: ignore[no-any-return]
+            return F.max_pool2d_with_indices(x, *self.sizes, ceil_mode=self.rounds_up)  # type: ignore[no-any-return]
         whole = self.padded(x, _FLOAT.min)
         values, places = F.max_pool2d_with_indices(whole, self.kernel, self.stride)
         rows = places // whole.shape[3]
@@ -60,10 +68,12 @@ class Windows(NamedTuple):
     def average(self, x: Tensor) -> Tensor:
         """The padding counts in the divisor, and what lies beyond it does not."""
         if self.suit_torch(x.shape[2:]):
-            return F.avg_pool2d(x, *self, ceil_mode=True)
+            return F.avg_pool2d(x, *self.sizes, ceil_mode=self.rounds_up)
         sides = []
         size = x.shape[2:]
-        for extent, count, kernel, stride, pad in zip(size, self.counts(size), *self, strict=True):
+        for extent, count, kernel, stride, pad in zip(
+            size, self.counts(size), *self.sizes, strict=True
+        ):
             starts = torch.arange(count, device=x.device) * stride
             sides.append((extent + 2 * pad - starts).clamp(1, kernel))
         return self._sums(x) / torch.outer(*sides)
@@ -102,7 +112,8 @@ class Pooling(Layer):
             if has_kernel or any(pad) or max(stride) > 1:
                 raise InputError("global_pooling takes no kernel size, padding or stride.")
             return
-        self._windows = Windows(per_axis(param, "kernel_size", 2, None), stride, pad)
+        rounds_up = param.ceil_mode and param.round_mode == "CEIL"
+        self._windows = Windows(per_axis(param, "kernel_size", 2, None), stride, pad, rounds_up)
         if any(border >= size for border, size in zip(pad, self._windows.kernel, strict=True)):
             raise InputError("pad must be smaller than the kernel.")
 

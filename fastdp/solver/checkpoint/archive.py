@@ -25,6 +25,10 @@ _TENSOR = "$tensor"
 
 
 def write(path: Path, tree: Mapping[str, Any]) -> None:
+    files.write_atomically(path, to_bytes(tree))
+
+
+def to_bytes(tree: Mapping[str, Any]) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     text = json.dumps(_split(tree, "", tensors))
     # safetensors takes neither strides nor tensors that share memory, as tied weights do.
@@ -39,7 +43,7 @@ def write(path: Path, tree: Mapping[str, Any]) -> None:
         _TREE_KEY: text,
         _CHECKSUM_KEY: _checksum(text, tensors),
     }
-    files.write_atomically(path, safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)
 
 
 def check_storable(tree: Mapping[str, Any]) -> None:
@@ -59,9 +63,28 @@ def read(path: Path) -> dict[str, Any]:
             # Copies: the originals are mapped from the file, and change when it does.
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except (safetensors.SafetensorError, OSError) as error:
-        raise DamagedError(
-            f"{files.shown(path)} is cut short or damaged ({printable(str(error))})."
-        ) from None
+        raise _damaged(path, error) from None
+    return _joined(metadata, tensors, path)
+
+
+def from_bytes(data: bytes, path: Path) -> dict[str, Any]:
+    """`path` is the file that the bytes were a part of."""
+    try:
+        tensors = safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise _damaged(path, error) from None
+    # The library gives the metadata only of files.
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return _joined(header.get("__metadata__", {}), tensors, path)
+
+
+def _damaged(path: Path, error: Exception) -> DamagedError:
+    return DamagedError(f"{files.shown(path)} is cut short or damaged ({printable(str(error))}).")
+
+
+def _joined(
+    metadata: Mapping[str, str], tensors: dict[str, torch.Tensor], path: Path
+) -> dict[str, Any]:
     if not any(key.startswith("fastdp.") for key in metadata):
         return {"model": tensors}
     version, text = metadata.get(_VERSION_KEY, ""), metadata.get(_TREE_KEY, "")

@@ -1,5 +1,6 @@
 """Matches the layers of a .caffemodel with the modules of a torch model, by name."""
 
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from fastdp import files
 from fastdp.errors import InputError
-from fastdp.formats.binary import Layer
+from fastdp.formats.stored import Layer
 from fastdp.messages import quoted
 from fastdp.netfile import wiring
 from fastdp.netfile.graph import Graph
@@ -77,9 +78,12 @@ def _match_graph(graph: Graph, layers: list[Layer], path: Path) -> Match:
             result.unused_layers.append(layer.name)
             continue
         own = namesakes[layer.name].pop(0)
-        if len(own.slots) != len(layer.blobs):
+        stored = dict(zip(layer.indices or itertools.count(), layer.blobs, strict=False))
+        needed = {i for i, x in enumerate(own.slots) if not layer.indices or x.owner is own}
+        if not needed <= stored.keys() or max(stored) >= len(own.slots):
             raise _wrong_count(layer, len(own.slots), path)
-        for slot, target, blob in zip(own.slots, own.blobs, layer.blobs, strict=True):
+        for index, blob in stored.items():
+            slot, target = own.slots[index], own.blobs[index]
             shaped = shaped_like(target, torch.from_numpy(blob), keys[slot], path)
             result.weights[keys[slot]] = shaped.reshape(slot.shape)
     return result
@@ -135,4 +139,8 @@ def wrong_shape(target: torch.Tensor, found: torch.Tensor, key: str, path: Path)
 
 
 def _is_batch_norm(layer: Layer) -> bool:
-    return layer.type == "BatchNorm" and len(layer.blobs) == 3 and layer.blobs[2].size == 1
+    return (
+        (layer.type == "BatchNorm" or bool(layer.indices))
+        and len(layer.blobs) == 3
+        and layer.blobs[2].size == 1
+    )

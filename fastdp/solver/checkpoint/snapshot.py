@@ -6,6 +6,9 @@ Version 1 of the format is a safetensors file, with three entries in its metadat
     fastdp.tree     The fields of `Snapshot` as JSON, with {"$tensor": name} for each tensor.
     fastdp.sha256   Of that JSON, then of each tensor's name, dtype, shape and bytes, in order of
                     name.
+
+A Caffe net also gets Caffe's two files. Beside Caffe's fields, that .solverstate has such an
+archive of what they lack: `ranks`, and of `history` all but the blobs.
 """
 
 import glob
@@ -20,8 +23,10 @@ from torch import nn
 
 from fastdp import files
 from fastdp.errors import InputError, TrainingError
-from fastdp.formats import binary
-from fastdp.messages import listed
+from fastdp.formats import binary, hdf5
+from fastdp.formats.stored import State
+from fastdp.messages import listed, warn
+from fastdp.netfile.graph import Graph
 from fastdp.solver.checkpoint import archive, caffe_layers, weights
 from fastdp.solver.config import SolverConfig
 
@@ -39,7 +44,8 @@ class Snapshot:
     model: dict[str, Any]
     history: History  # "step", "h", "v" and "master"
     # Each rank's "random" state, "data" position and unshared "buffers", and from rank 1 on its
-    # "history" where averaging keeps that apart. Caffe's files have none.
+    # "history" where averaging keeps that apart; a net file's "recurrent" state. The files that
+    # Caffe writes have none.
     ranks: list[dict[str, Any]]
 
 
@@ -58,7 +64,9 @@ def path_at(prefix: Path, iteration: int) -> Path:
 
 
 def newest_first(prefix: Path) -> list[Path]:
-    pattern = re.compile(rf"{re.escape(prefix.name)}_iter_(\d+)\.(safetensors|solverstate)")
+    pattern = re.compile(
+        rf"{re.escape(prefix.name)}_iter_(\d+)\.(safetensors|solverstate(?:\.h5)?)"
+    )
     names = os.listdir(prefix.parent) if prefix.parent.is_dir() else []
     matches = [match for name in names if (match := pattern.fullmatch(name))]
     matches.sort(key=lambda match: (-int(match[1]), match[2]))
@@ -67,7 +75,7 @@ def newest_first(prefix: Path) -> list[Path]:
 
 def prepare_folder(prefix: Path) -> None:
     # First, since on a full disk that may be what makes room.
-    files.remove_partial(prefix.parent, f"{glob.escape(prefix.name)}_iter_*.safetensors")
+    files.remove_partial(prefix.parent, f"{glob.escape(prefix.name)}_iter_*")
     files.prepare_folder(prefix.parent, "snapshot_prefix")
 
 
@@ -86,11 +94,46 @@ def write(path: Path, snapshot: Snapshot) -> None:
     archive.write(path, vars(snapshot))
 
 
+def write_for_caffe(
+    path: Path, snapshot: Snapshot, graph: Graph, history_names: tuple[str, ...], as_hdf5: bool
+) -> list[Path]:
+    """Writes the .caffemodel and the .solverstate beside `path`, and returns those written."""
+    model_path, state_path = (
+        path.with_suffix(suffix + ".h5" * as_hdf5) for suffix in (".caffemodel", ".solverstate")
+    )
+    layers, slots = caffe_layers.layers_of(graph), graph.keyed_slots()
+    # Caffe has a history for every blob, also for those that it does not train.
+    history = [
+        snapshot.history.get(key, {}).get(name, torch.zeros(slot.shape)).float().cpu().numpy()
+        for name in history_names
+        for slot, key in slots.items()
+    ]
+    rest = {
+        key: {name: x for name, x in entry.items() if name not in history_names}
+        for key, entry in snapshot.history.items()
+    }
+    extra = archive.to_bytes({"ranks": snapshot.ranks, "history": rest})
+    written = []
+    if as_hdf5 or binary.fits([blob for layer in layers for blob in layer.blobs]):
+        binary.write_model(model_path, layers, as_hdf5)
+        written.append(model_path)
+    if written and (as_hdf5 or binary.fits(history, len(extra))):
+        state = State(snapshot.iteration, snapshot.drops, history, model_path, extra)
+        binary.write_state(state_path, state, as_hdf5)
+        written.append(state_path)
+    else:
+        warn(
+            f"{files.shown(state_path if written else model_path)} would be over protobuf's limit "
+            "of 2 GiB, and is left out. For Caffe's files of this net, set snapshot_format: HDF5."
+        )
+    return written
+
+
 def read(
     path: Path, model: nn.Module, solver_type: str, history_names: tuple[str, ...]
 ) -> Snapshot:
     """Returns a snapshot that is sure to fit the model and the solver type. Changes nothing."""
-    if path.suffix == ".caffemodel":
+    if path.name.endswith((".caffemodel", ".caffemodel.h5")):
         raise _only_weights(path)
     if not archive.recognises(path):
         return _read_caffe(path, model, solver_type, history_names)
@@ -119,6 +162,11 @@ def _read_caffe(
     found, order, unused = caffe_layers.match(
         model, binary.read_model(saved.model_path), saved.model_path
     )
+    if not isinstance(model, Graph) and hdf5.recognises(saved.model_path):
+        raise InputError(
+            f"{files.shown(saved.model_path)} does not keep the order of its layers, so only a "
+            "Caffe net file can be matched with its history. Load it as weights."
+        )
     _check_names(saved.model_path, weights.absent_parameters(model, found), unused)
     if len(saved.history) != len(order) * len(history_names):
         raise InputError(
@@ -138,7 +186,12 @@ def _read_caffe(
                 name: caffe_layers.shaped_like(found[key], blob, key, path).float()
                 for name, blob in zip(history_names, blobs, strict=True)
             }
-    return Snapshot(saved.iteration, saved.drops, solver_type, found, history, ranks=[])
+    extra = archive.from_bytes(saved.extra, path) if saved.extra else {}
+    for key, rest in extra.get("history", {}).items():
+        if key in history:  # an entry that is empty has been reset by averaging
+            history[key] = history[key] | rest if rest else {}
+    ranks = extra.get("ranks", [])
+    return Snapshot(saved.iteration, saved.drops, solver_type, found, history, ranks)
 
 
 def _check_names(path: Path, missing: list[str], extra: list[str]) -> None:

@@ -65,11 +65,11 @@ def load(model: nn.Module, found: Mapping[str, Any]) -> None:
     model.load_state_dict(state)
 
 
-def save(model: nn.Module, path: Path) -> None:
-    if path.suffix == ".safetensors":
+def save(model: nn.Module, path: Path, as_hdf5: bool = False) -> None:
+    if path.suffix == ".safetensors" and not as_hdf5:
         archive.write(path, {"model": _state(model)})
     else:
-        binary.write_model(path, caffe_layers.layers_of(model))
+        binary.write_model(path, caffe_layers.layers_of(model), as_hdf5 or path.suffix == ".h5")
 
 
 def check_shapes(state: Mapping[str, Any], found: Mapping[str, Any], path: Path) -> None:

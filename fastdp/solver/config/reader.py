@@ -14,10 +14,15 @@ Config = TypeVar("Config", bound=SolverFields)
 
 
 def read_file(
-    cls: type[Config], path: str | os.PathLike[str], settings: Sequence[str] = ()
+    cls: type[Config],
+    path: str | os.PathLike[str],
+    settings: Sequence[str] = (),
+    default_type: str | None = None,
 ) -> Config:
     """Each of `settings`, a `field=value`, replaces what the file says about that field."""
-    return _config(cls, *solver_text.read_file(path, settings), os.fspath(path))
+    values, places = solver_text.read_file(path, settings)
+    defaults = {"type": default_type} if default_type else {}
+    return _config(cls, defaults | values, places, os.fspath(path))
 
 
 def read_text(cls: type[Config], text: str) -> Config:
@@ -32,8 +37,7 @@ def _config(
         raise InputError(
             "\n".join(
                 f"{places[name]}: {name}: turns on {forks.SWITCHES[name]}, which fastdp "
-                "does not implement. Remove the field to train without it; the rate may then "
-                "need tuning."
+                "does not implement. So it cannot train as this file says."
                 for name in refused
             )
         )

@@ -1,25 +1,34 @@
-"""Layers that the user writes: Caffe's Python layers, and torch modules."""
+"""Caffe's Python layers."""
 
-import contextlib
+import enum
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastdp import aliases
 from fastdp.errors import InputError
 from fastdp.formats.block import Block
 from fastdp.messages import printable, quoted
 from fastdp.netfile.blob import Blob
-from fastdp.netfile.definition import Definition
-from fastdp.netfile.layers.base import MANY, Layer, Shape
+from fastdp.netfile.host_arrays import HostCopy
+from fastdp.netfile.layers.base import MANY, Layer, Shape, users_errors
 
 TRAIN, TEST = 0, 1
-Factory = Callable[[dict[str, Any], list[Shape]], nn.Module]
+
+
+class _Phase(enum.IntEnum):
+    """A number as in Caffe. Faster R-CNN's layers take its name with str(), as in their fork."""
+
+    TRAIN = 0
+    TEST = 1
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class BlobList(list[Blob]):
@@ -31,6 +40,7 @@ class UserLayer:
     """`caffe.Layer`: the base of a Python layer. `bottom` and `top` are lists of blobs."""
 
     param_str: str
+    param_str_: str  # its name before Caffe 1.0
     phase: int
     blobs: BlobList
 
@@ -76,15 +86,17 @@ class Python(Layer):
     # The factor that the caller put on the net's loss, as for iter_size. A loss layer often
     # ignores its top's diff, so the factor is kept from the layer and applied to its results.
     loss_scale: Tensor | float = 1.0
+    # Between the weights and the arrays that the layer has of them.
+    _copies: Sequence[HostCopy] = ()
 
     def setup(self, *bottoms: Shape) -> None:
         self.user = user = find_class(self.param, self.definition.folders)()
-        user.param_str, user.blobs = self.param.param_str, BlobList()
-        user.phase = TRAIN if self.phase == "TRAIN" else TEST
+        user.param_str = user.param_str_ = self.param.param_str
+        user.blobs, user.phase = BlobList(), _Phase[self.phase]
         self.bottom_blobs = [Blob(shape) for shape in bottoms]
         in_place = dict(zip(self.bottoms, self.bottom_blobs, strict=True))
         self.top_blobs = [in_place.get(name) or Blob() for name in self.tops]
-        with _users_errors():
+        with users_errors():
             user.setup(self.bottom_blobs, self.top_blobs)
         for index, blob in enumerate(user.blobs):
             self.add_blob(f"blob{index}", blob.shape, blob.values.tensor())
@@ -92,86 +104,80 @@ class Python(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         for blob, shape in zip(self.bottom_blobs, bottoms, strict=True):
             blob.reshape(*shape)
-        with _users_errors():
+        with users_errors():
             self.user.reshape(self.bottom_blobs, self.top_blobs)
+        if not self._copies:  # a layer may fill its weights here, before they are allocated
+            for slot, blob in zip(self.slots, self.user.blobs, strict=True):
+                if slot.owner is self:
+                    slot.initial = blob.values.tensor()
         return [blob.shape for blob in self.top_blobs]
+
+    def push_weights(self) -> None:
+        for copy in self._copies:
+            copy.push()
+
+    def sync_weights(self) -> None:
+        """Exchanges what has been written to the layer's own arrays, and to the weights."""
+        self.push_weights()
+        self._copies = [
+            HostCopy(slot.tensor, torch.from_numpy(blob.data).view(slot.shape))
+            for slot, blob in zip(self.slots, self.user.blobs, strict=True)
+        ]
+
+    def clear_weight_diffs(self) -> None:
+        for blob in self.user.blobs:
+            blob.diff[...] = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's arrays are new memory, and are linked to its weights at its first pass."""
+        return {**super().__getstate__(), "_copies": ()}
 
     def compute(self, *tensors: Tensor) -> Sequence[Tensor]:
         tops: Sequence[Tensor] = _ThroughNumPy.apply(self, *tensors)
         return tops
 
 
-class UsersError(Exception):
-    """Carries an error of the user's code past the graph, which would drop its traceback."""
-
-
-@contextlib.contextmanager
-def _users_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UsersError from error
-
-
 class _ThroughNumPy(torch.autograd.Function):
+    """Nothing clears a bottom's diff, so a layer may write it in `forward`, or only in part."""
+
     @staticmethod
     def forward(ctx: Any, layer: Python, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.layer, ctx.device = layer, tensors[0].device if tensors else "cpu"
-        for blob, tensor in zip([*layer.bottom_blobs, *layer.user.blobs], tensors, strict=True):
-            blob.hold(tensor)
-        with _users_errors():
+        ctx.has_gone_back = False
+        bottoms = tensors[: len(layer.bottoms)]
+        for blob, bottom in zip(layer.bottom_blobs, bottoms, strict=True):
+            blob.hold(bottom)
+        layer.sync_weights()
+        layer.clear_weight_diffs()
+        with users_errors():
             layer.user.reshape(layer.bottom_blobs, layer.top_blobs)
             layer.user.forward(layer.bottom_blobs, layer.top_blobs)
-        for blob, tensor in zip(layer.user.blobs, tensors[len(layer.bottoms) :], strict=True):
-            tensor.data.copy_(blob.values.tensor())  # it may keep statistics there
+        layer.push_weights()
+        for blob, bottom in zip(layer.bottom_blobs, bottoms, strict=True):
+            if blob not in layer.top_blobs:
+                _pass_on_writes(blob, bottom)
         return tuple(blob.values.tensor(ctx.device).clone() for blob in layer.top_blobs)
 
     @staticmethod
     def backward(ctx: Any, *diffs: Tensor) -> tuple[Tensor | None, ...]:
         layer, wanted = ctx.layer, ctx.needs_input_grad[1:]
-        inputs = [*layer.bottom_blobs, *layer.user.blobs]
-        for blob in inputs:
-            blob.diff[...] = 0
+        if ctx.has_gone_back:
+            layer.clear_weight_diffs()
+        ctx.has_gone_back = True
         for blob, diff in zip(layer.top_blobs, diffs, strict=True):
             blob.gradient.set(diff / layer.loss_scale)
         layer.user.backward(layer.top_blobs, list(wanted[: len(layer.bottoms)]), layer.bottom_blobs)
+        layer.push_weights()
+        inputs = [*layer.bottom_blobs, *layer.user.blobs]
         return None, *(
             blob.gradient.tensor(ctx.device) * layer.loss_scale if is_wanted else None
             for blob, is_wanted in zip(inputs, wanted, strict=True)
         )
 
 
-class Registered(Layer):
-    """A torch module. Its parameters, and then its buffers, are the layer's blobs."""
-
-    bottom_count, top_count = (1, MANY), (0, MANY)
-
-    def __init__(self, spec: Block, definition: Definition, factory: Factory) -> None:
-        super().__init__(spec, definition)
-        self._factory = factory
-
-    def setup(self, *bottoms: Shape) -> None:
-        settings = {name: x for name, x in self.spec.as_dict().items() if name != "place"}
-        with _users_errors():
-            module = self._factory(settings, list(bottoms))
-        if not isinstance(module, nn.Module):
-            raise InputError(f"its factory must return a torch module, not {module!r}.")
-        # Not a child: its tensors only give the blobs their first values.
-        self._module = (module,)
-        state = module.state_dict(keep_vars=True)
-        self._keys = sorted(state, key=lambda key: not isinstance(state[key], nn.Parameter))
-        for key in self._keys:
-            name = key.replace(".", "_") + "_" * hasattr(self, key)
-            self.add_blob(name, state[key].shape, state[key].detach(), state[key].requires_grad)
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        # On real zeros, since not every module runs on meta tensors.
-        with torch.no_grad(), _users_errors():
-            tops = self._module[0].eval()(*map(torch.zeros, bottoms))
-        return [tuple(top.shape) for top in ([tops] if isinstance(tops, Tensor) else tops)]
-
-    def compute(self, *tensors: Tensor) -> Any:
-        count, module = len(self.bottoms), self._module[0].train(self.is_training)
-        state = dict(zip(self._keys, tensors[count:], strict=True))
-        with _users_errors():
-            return torch.func.functional_call(module, state, tensors[:count])
+def _pass_on_writes(blob: Blob, bottom: Tensor) -> None:
+    """In Caffe, the other layers that have this bottom see what a layer writes to it."""
+    if blob.values.is_fetched and blob.count == bottom.numel():
+        values = torch.from_numpy(blob.data).view(bottom.shape).to(bottom.device)
+        if not values.equal(bottom.float()):
+            bottom.data.copy_(values)

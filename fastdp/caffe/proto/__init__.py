@@ -1,0 +1,5 @@
+"""`from caffe.proto import caffe_pb2`."""
+
+from fastdp.caffe.proto import caffe_pb2
+
+__all__ = ["caffe_pb2"]
