@@ -57,11 +57,9 @@ class Passes:
 
     def sync(self) -> None:
         """Brings all arrays of weights and their diffs into line with the tensors, both ways."""
-        for layer in self.python_layers:
-            layer.push_weights()
         host_arrays.sync()
         for layer in self.python_layers:
-            layer.sync_weights()
+            layer.link_blobs()
 
     def forward(self, indices: range, batch: Batch) -> None:
         device = self._graph.device
@@ -119,7 +117,6 @@ class Passes:
                 options = {"final": final} if step.overwriter else {}
                 tops = self._graph.run_layer(layer, list(bottoms), options)
         if isinstance(layer, Python):
-            host_arrays.push()
             for name, bottom in zip(layer.bottoms, bottoms, strict=True):
                 self.blobs[name].hold(bottom, is_own=True)  # it may have written to them
         for name in step.aliases:
@@ -161,8 +158,6 @@ class Passes:
             if (diff := found.get(bottom)) is not None:
                 gradient.set(gradient.tensor(diff.device) + diff if has_earlier else diff)
                 sent[name] = True
-        if isinstance(layer, Python):
-            host_arrays.push()
         for weight in weights:
             if (diff := found.get(weight)) is not None:
                 self._diffs.tensor(weight).add_(diff)

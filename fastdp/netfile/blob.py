@@ -62,6 +62,9 @@ class Mirror:
         if self._array is not None:
             torch.from_numpy(self._array).copy_(self._tensor)
 
+    def use(self, array: Array) -> None:
+        self._array, self._tensor = array, None
+
     def tensor(self, device: torch.device | str = "cpu") -> Tensor:
         """Later writes to the array leave the result as it is."""
         if self._array is not None:

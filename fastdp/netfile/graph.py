@@ -1,6 +1,8 @@
 """Graph: the layers of a net file, run in order as one torch module."""
 
+import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,9 @@ from fastdp.netfile.layers.base import Layer, Shape, Slot
 from fastdp.netfile.layers.data import DataLayer
 from fastdp.netfile.layers.python_layer import Python
 from fastdp.netfile.wiring import blamed
+
+# Layers that have one name are told apart by underscores, and after so many by their index.
+_MAX_UNDERSCORES = 32
 
 
 class Result(NamedTuple):
@@ -50,8 +55,12 @@ class Graph(nn.Module):
         self.observer: Callable[[Layer, Sequence[Tensor]], None] | None = None
         self._python_layers = [layer for layer in self.layers if isinstance(layer, Python)]
         self._keys: dict[Layer, str] = {}
-        for layer in self.layers:
+        repeats = Counter[str]()
+        for index, layer in enumerate(self.layers):
             key = layer.name.replace(".", "_") or "_"
+            repeats[key] += 1
+            if repeats[key] > _MAX_UNDERSCORES:
+                key += f"_{index}"
             while hasattr(self, key):
                 key += "_"
             self._keys[layer] = key
@@ -59,8 +68,12 @@ class Graph(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        slots = (slot for layer in self.layers for slot in layer.slots)
-        return next((slot.tensor.device for slot in slots), torch.device("cpu"))
+        layer = self._first_with_blobs
+        return layer.slots[0].tensor.device if layer else torch.device("cpu")
+
+    @functools.cached_property
+    def _first_with_blobs(self) -> Layer | None:
+        return next((layer for layer in self.layers if layer.slots), None)
 
     def keyed_slots(self) -> dict[Slot, str]:
         """Each blob once, in Caffe's order, with its state_dict key. Borrowed ones too."""

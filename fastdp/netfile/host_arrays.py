@@ -12,7 +12,7 @@ from torch import Tensor
 from fastdp.netfile.blob import Array
 
 
-class HostCopy:
+class _HostCopy:
     def __init__(self, tensor: Tensor, host: Tensor) -> None:
         self.tensor, self.host = tensor, host
         # What `host` held after the latest exchange; None while the two are one memory.
@@ -37,10 +37,11 @@ class HostCopy:
 
 _Address = tuple[torch.device, int, int]
 # By the tensor's memory, so that nets which share a weight also share its array.
-_fetched: dict[_Address, tuple[HostCopy, weakref.ref[Array]]] = {}
+_fetched: dict[_Address, tuple[_HostCopy, weakref.ref[Array]]] = {}
 
 
-def array(tensor: Tensor) -> Array:
+def array(tensor: Tensor, memory: Array | None = None) -> Array:
+    """Unless someone has its array already, the new one uses `memory`, if that is given."""
     address = _address(tensor)
     if address in _fetched and _address(_fetched[address][0].tensor) != address:
         sync()  # that tensor has moved, and this one has its old place
@@ -49,11 +50,13 @@ def array(tensor: Tensor) -> Array:
         if (found := reference()) is not None:
             return found
         copy.push()
-    is_mapped = tensor.is_cpu and tensor.dtype != torch.bfloat16
-    host = (
-        tensor.data if is_mapped else torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
-    )
-    copy, made = HostCopy(tensor, host), host.numpy()
+    if memory is not None:
+        host = torch.from_numpy(memory).view(tensor.shape)
+    elif tensor.is_cpu and tensor.dtype != torch.bfloat16:
+        host = tensor.data
+    else:
+        host = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+    copy, made = _HostCopy(tensor, host), host.numpy()
     # Each view of this array keeps it alive.
     _fetched[address] = copy, weakref.ref(made)
     return made

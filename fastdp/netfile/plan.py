@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fastdp.messages import quoted, warn
 from fastdp.netfile.layers.base import Layer, ReadsTop
 from fastdp.netfile.layers.dense import Scale
+from fastdp.netfile.layers.elementwise import ReLU
 from fastdp.netfile.layers.normalization import BatchNorm
 
 
@@ -56,22 +57,27 @@ def _follow_overwrites(steps: list[Step]) -> None:
                 sharers[top].append(top)
             continue
         if layer.is_in_place:
-            others = (name for name in sharers[layer.tops[0]] if name != layer.tops[0])
-            step.aliases = tuple(x for x in others if x in read_so_far or unread[x])
+            names, top = sharers[layer.tops[0]], layer.tops[0]
+            # A name that no layer reads is dropped, which keeps a long chain of views linear.
+            names[1:] = [x for x in names[1:] if x == top or x in read_so_far or unread[x]]
+            step.aliases = tuple(x for x in names if x != top and (x in read_so_far or unread[x]))
         read_so_far.update(layer.bottoms[layer.is_in_place :])
         for top in layer.tops:
             writers.setdefault(sharers.setdefault(top, [top])[0], []).append(step)
         if step.aliases:
             _warn(layer, f"also overwrites {quoted(step.aliases[0])}, which is the same memory")
     for writing in writers.values():
-        for index, step in enumerate(writing, 1):
-            later = [each.layer for each in writing[index:]]
-            if isinstance(step.layer, ReadsTop) and step.layer.is_misled_by(later):
+        # One of each kind is enough to judge by, which keeps a long chain linear.
+        later: dict[tuple[type, bool], Layer] = {}
+        for step in reversed(writing):
+            if isinstance(step.layer, ReadsTop) and step.layer.is_misled_by([*later.values()]):
                 step.overwriter = writing[-1].layer
                 _warn(
                     step.overwriter,
                     f"overwrites values that the gradient of {quoted(step.layer.name)} needs",
                 )
+            is_leaky = isinstance(step.layer, ReLU) and bool(step.layer.param.negative_slope)
+            later[type(step.layer), is_leaky] = step.layer
 
 
 def _warn(layer: Layer, harm: str) -> None:

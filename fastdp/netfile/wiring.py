@@ -44,6 +44,7 @@ def build(definition: Definition, lenders: Sequence[Layer]) -> list[Layer]:
                 if layer.slots and namesakes.get(layer.name):
                     borrow(layer, namesakes[layer.name].pop(0))
                 _give_blobs(layer, owners)
+                layer.link_blobs()
                 built.append(layer)
     if not built:
         raise InputError(f"{definition.source} has no layer for the phase {definition.phase}.")

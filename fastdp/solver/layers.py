@@ -59,7 +59,10 @@ class Layers:
 
     def backward(self, loss: torch.Tensor) -> None:
         if self._listeners or self.timed_on:
-            # Queued first, so it runs before the engine's wait for the other ranks.
+            # Queued first, so it runs before the engine's wait for the other ranks. That
+            # takes a tensor of our own, since the engine has a hook on the one that it returned.
+            with torch.enable_grad():
+                loss = loss.clone()
             loss.register_hook(lambda _: at_end_of_backward(self._end_pass))
         loss.backward()
 

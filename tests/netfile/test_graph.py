@@ -1,7 +1,9 @@
 """A net file as a torch module: its names, its errors, and the layers without a recording."""
 
 import copy
+import cProfile
 import pickle
+import pstats
 import re
 from pathlib import Path
 
@@ -321,3 +323,25 @@ def test_hdf5_output_adds_each_batch():
     with h5py.File("out.h5") as file:
         assert np.array_equal(file["data"], x)
         assert np.array_equal(file["label"], np.arange(4).reshape(4, 1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'layer {{ name: "a" type: "Split" bottom: "b{0}" top: "b{1}" }}',
+        'layer {{ name: "a{0}" type: "ReLU" bottom: "b0" top: "b0" }}',
+        'layer {{ name: "a{0}" type: "Split" bottom: "b{0}" top: "b{1}" }} '
+        'layer {{ name: "b{0}" type: "Split" bottom: "b{1}" top: "b{1}_" }} '
+        'layer {{ name: "c{0}" type: "Power" bottom: "b{1}" top: "b{1}" }}',
+    ],
+    ids=["one name", "in place", "views"],
+)
+def test_the_work_of_loading_grows_linearly(line):
+    def calls(count):
+        with cProfile.Profile() as profile:
+            load(inputs(b0=(1,)), *(line.format(index, index + 1) for index in range(count)))
+        return pstats.Stats(profile).total_calls
+
+    calls(1)
+    first, second, third = map(calls, (50, 100, 150))
+    assert third - second < 1.01 * (second - first)

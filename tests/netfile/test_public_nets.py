@@ -1,4 +1,4 @@
-"""Nine public net files, unchanged. They are other people's, so they are not in this repository."""
+"""Public net files, unchanged. They are other people's, so they are not in this repository."""
 
 import math
 import os
@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fastdp
 import fastdp.caffe as caffe
+from fastdp.netfile import layers
 from tests.netfile import datasets
 from tests.programs import ROOT, python
 from tests.ranks import run
@@ -107,6 +109,107 @@ def test_the_deploy_file_gives_probabilities():
     net = caffe.Net(NETS / "lenet_deploy.prototxt", caffe.TEST)
     chances = net.forward(data=np.random.rand(64, 1, 28, 28))["prob"]
     assert chances.shape == (64, 10) and chances.sum(1) == pytest.approx(1, abs=1e-5)
+
+
+class Given(torch.nn.Module):
+    """Stands in for a project's own layer, with tops of these shapes."""
+
+    def __init__(self, *shapes):
+        super().__init__()
+        self.shapes = shapes
+
+    def forward(self, *bottoms):
+        return [torch.zeros(shape) for shape in self.shapes]
+
+
+def anchors(settings, shapes):
+    _, channels, *size = shapes[0]
+    count = channels // 2
+    return Given((1, 1, count * size[0], size[1]), *[(1, 4 * count, *size)] * 3)
+
+
+def proposal_targets(settings, shapes):
+    classes = int(re.search(r"num_classes.: (\d+)", settings["python_param"]["param_str"])[1])
+    sizes = {"rois": 5, "labels": 1, "bbox": 4 * classes}
+    return Given(
+        *((2, next(n for key, n in sizes.items() if key in top)) for top in settings["top"])
+    )
+
+
+PROJECTS_LAYERS = {
+    "RoIDataLayer": lambda *_: Given((1, 3, 64, 64), (1, 3), (1, 5)),
+    "AnchorTargetLayer": anchors,
+    "ProposalLayer": lambda *_: Given((2, 5)),
+    "ContextGenerator": lambda *_: Given((2, 5)),
+    "ProposalTargetLayer": proposal_targets,
+    "VideoData": lambda *_: Given((1, 250, 224, 224), (1,)),
+    "TPP": lambda _, shapes: Given((shapes[0][0], 7 * 1024)),
+    "MemoryData": lambda *_: Given((1, 3, 65, 65), (1,), (1, 2)),
+    "DenseCRF": lambda _, shapes: Given(shapes[0]),
+}
+# The stages of each, and a late blob with its shape.
+OTHERS = {
+    "deeplab_deploy": ((), "crf_inf", (1, 21, 65, 65)),
+    "digits_job": ((), "loss", ()),
+    "dpn68": ((), "prob", (1, 1000)),
+    "dtpp": ((), "loss", ()),
+    "face_magnet": ((), "loss_bbox", ()),
+    "faster_rcnn_zf": ((), "rpn_loss_bbox", ()),
+    "lstm_lm": ((), "cross_entropy_loss", ()),
+    "nv_resnet18": ((), "loss", ()),
+    "pascal_finetune": ((), "fc8_pascal", (128, 21)),
+    "places205_v0": ((), "prob", (10, 205)),
+    "pspnet50": ((), "conv6_interp", (1, 150, 473, 473)),
+    "s2vt": (("factored", "2-layer"), "cross_entropy_loss", ()),
+    "se_resnet50": ((), "prob", (1, 1000)),
+    "shufflenet": ((), "fc1000", (1, 1000, 1, 1)),
+}
+
+
+def generate_other_data(name):
+    text = (NETS / f"{name}.prototxt").read_text()
+    image = np.zeros((3, 256, 256) if name != "digits_job" else (1, 4, 4), np.uint8)
+    Path("image.png").write_bytes(datasets.png(image))
+    rows = {"s2vt": 80}.get(name, 20)
+    tops = (
+        "cont_sentence",
+        "input_sentence",
+        "target_sentence",
+        "stage_indicator",
+        "encoder_to_decoder",
+    )
+    arrays = dict.fromkeys(tops, np.zeros((rows, 32)))
+    datasets.write_hdf5("data.h5", **arrays, frame_fc7=np.zeros((rows, 32, 4)))
+    for path in map(Path, set(re.findall(r'^\s*(?:source|mean_file): "(.*)"', text, re.M))):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".binaryproto":
+            datasets.write_blob(path, image[None])
+        elif path.suffix == ".txt":
+            windows = "# 0 image.png 3 256 256 2  1 1 0 0 9 9  1 0 0 0 9 9"
+            path.write_text(windows if "window" in path.name else "data.h5")
+        else:
+            datasets.write_lmdb(path, [image[:, :1, :2] if "labels" in path.name else image], [0])
+
+
+@pytest.mark.filterwarnings("ignore:.*ignoring strict_dim")
+@pytest.mark.parametrize(
+    "name",
+    [
+        x
+        if x in ("deeplab_deploy", "face_magnet", "lstm_lm")
+        else pytest.param(x, marks=pytest.mark.slow)
+        for x in OTHERS
+    ],
+)
+def test_a_net_loads_given_its_projects_own_layers(name, monkeypatch):
+    def python_layer(settings, shapes):
+        return PROJECTS_LAYERS[settings["python_param"]["layer"]](settings, shapes)
+
+    monkeypatch.setattr(layers, "_registered", PROJECTS_LAYERS | {"Python": python_layer})
+    generate_other_data(name)
+    stages, output, shape = OTHERS[name]
+    net = fastdp.netfile.load(NETS / f"{name}.prototxt", "TRAIN", stages=stages)
+    assert net.shapes()[output] == shape
 
 
 @pytest.mark.slow

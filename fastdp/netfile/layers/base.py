@@ -84,6 +84,9 @@ class Layer(nn.Module):
     def setup(self, *bottoms: Shape) -> None:
         pass
 
+    def link_blobs(self) -> None:
+        """Called once the blobs have their tensors."""
+
     def add_blob(
         self, name: str, shape: Sequence[int], initial: Block | Tensor, is_learned: bool = True
     ) -> None:

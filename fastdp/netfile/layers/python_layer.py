@@ -14,8 +14,8 @@ from fastdp import aliases
 from fastdp.errors import InputError
 from fastdp.formats.block import Block
 from fastdp.messages import printable, quoted
+from fastdp.netfile import host_arrays
 from fastdp.netfile.blob import Blob
-from fastdp.netfile.host_arrays import HostCopy
 from fastdp.netfile.layers.base import MANY, Layer, Shape, users_errors
 
 TRAIN, TEST = 0, 1
@@ -86,8 +86,8 @@ class Python(Layer):
     # The factor that the caller put on the net's loss, as for iter_size. A loss layer often
     # ignores its top's diff, so the factor is kept from the layer and applied to its results.
     loss_scale: Tensor | float = 1.0
-    # Between the weights and the arrays that the layer has of them.
-    _copies: Sequence[HostCopy] = ()
+    # Whether its blobs show the weights, and no longer the values that `setup` gave them.
+    _is_linked = False
 
     def setup(self, *bottoms: Shape) -> None:
         self.user = user = find_class(self.param, self.definition.folders)()
@@ -99,30 +99,26 @@ class Python(Layer):
         with users_errors():
             user.setup(self.bottom_blobs, self.top_blobs)
         for index, blob in enumerate(user.blobs):
-            self.add_blob(f"blob{index}", blob.shape, blob.values.tensor())
+            self.add_blob(f"blob{index}", blob.shape, torch.from_numpy(blob.data))
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         for blob, shape in zip(self.bottom_blobs, bottoms, strict=True):
             blob.reshape(*shape)
         with users_errors():
             self.user.reshape(self.bottom_blobs, self.top_blobs)
-        if not self._copies:  # a layer may fill its weights here, before they are allocated
-            for slot, blob in zip(self.slots, self.user.blobs, strict=True):
-                if slot.owner is self:
-                    slot.initial = blob.values.tensor()
         return [blob.shape for blob in self.top_blobs]
 
-    def push_weights(self) -> None:
-        for copy in self._copies:
-            copy.push()
+    def link_blobs(self) -> None:
+        """Gives the user's layer the arrays that a script gets of its weights.
 
-    def sync_weights(self) -> None:
-        """Exchanges what has been written to the layer's own arrays, and to the weights."""
-        self.push_weights()
-        self._copies = [
-            HostCopy(slot.tensor, torch.from_numpy(blob.data).view(slot.shape))
-            for slot, blob in zip(self.slots, self.user.blobs, strict=True)
-        ]
+        The first time, those are made of the layer's own memory, which it may have kept.
+        """
+        if self.slots:
+            host_arrays.sync()
+        for slot, blob in zip(self.slots, self.user.blobs, strict=True):
+            array = host_arrays.array(slot.tensor, None if self._is_linked else blob.data)
+            blob.values.use(array.reshape(blob.shape))
+        self._is_linked = True
 
     def clear_weight_diffs(self) -> None:
         for blob in self.user.blobs:
@@ -130,7 +126,7 @@ class Python(Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's arrays are new memory, and are linked to its weights at its first pass."""
-        return {**super().__getstate__(), "_copies": ()}
+        return {**super().__getstate__(), "_is_linked": False}
 
     def compute(self, *tensors: Tensor) -> Sequence[Tensor]:
         tops: Sequence[Tensor] = _ThroughNumPy.apply(self, *tensors)
@@ -147,12 +143,12 @@ class _ThroughNumPy(torch.autograd.Function):
         bottoms = tensors[: len(layer.bottoms)]
         for blob, bottom in zip(layer.bottom_blobs, bottoms, strict=True):
             blob.hold(bottom)
-        layer.sync_weights()
+        layer.link_blobs()
         layer.clear_weight_diffs()
         with users_errors():
             layer.user.reshape(layer.bottom_blobs, layer.top_blobs)
             layer.user.forward(layer.bottom_blobs, layer.top_blobs)
-        layer.push_weights()
+        host_arrays.push()
         for blob, bottom in zip(layer.bottom_blobs, bottoms, strict=True):
             if blob not in layer.top_blobs:
                 _pass_on_writes(blob, bottom)
@@ -167,7 +163,7 @@ class _ThroughNumPy(torch.autograd.Function):
         for blob, diff in zip(layer.top_blobs, diffs, strict=True):
             blob.gradient.set(diff / layer.loss_scale)
         layer.user.backward(layer.top_blobs, list(wanted[: len(layer.bottoms)]), layer.bottom_blobs)
-        layer.push_weights()
+        host_arrays.push()
         inputs = [*layer.bottom_blobs, *layer.user.blobs]
         return None, *(
             blob.gradient.tensor(ctx.device) * layer.loss_scale if is_wanted else None
