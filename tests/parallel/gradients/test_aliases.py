@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.parallel.test_models import Branches
-from tests.twins import compare_all, saved_state, settings, weights
+from tests.twins import compare_all, compare_each, saved_state, settings, weights
 
 
 def taken_in_a_hook(job):
@@ -111,8 +111,9 @@ SCRIPTS = [
 
 
 @settings()
-def test_as_under_ddp(setting):
-    compare_all(SCRIPTS, setting)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_alias_behaves_as_under_ddp(setting, script):
+    compare_each(SCRIPTS, setting, script)
 
 
 def random_script(seed, job):

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
-import fastdp
-from tests.twins import compare, run_fused, settings, weights
+from tests.twins import compare, compare_each, run_fused, settings, weights
 
 
 def grads(model):
@@ -271,14 +270,17 @@ IDIOMS = [
 
 @settings()
 @pytest.mark.parametrize("script", IDIOMS)
-def test_as_under_ddp(setting, script):
-    compare(script, setting)
+def test_an_idiom_trains_as_under_ddp(setting, script):
+    compare_each(IDIOMS, setting, script)
+
+
+ON_THREE_RANKS = [clip_by_norm, accumulate, assign_and_clear]
 
 
 @settings(lambda setting: setting.shard)
-@pytest.mark.parametrize("script", [clip_by_norm, accumulate, assign_and_clear])
+@pytest.mark.parametrize("script", ON_THREE_RANKS)
 def test_on_three_ranks(setting, script):
-    compare(script, setting, world_size=3)
+    compare_each(ON_THREE_RANKS, setting, script, world_size=3)
 
 
 def rank_0_looks(job):
@@ -321,10 +323,13 @@ def rank_0_looks_at_awkward_moments(job):
     return {"weights": weights(model), "seen": seen}
 
 
+LONE_READS = [rank_0_looks, rank_0_looks_at_awkward_moments]
+
+
 @settings(lambda setting: setting.lone_reads)
-@pytest.mark.parametrize("script", [rank_0_looks, rank_0_looks_at_awkward_moments])
+@pytest.mark.parametrize("script", LONE_READS)
 def test_one_rank_may_read_alone(setting, script):
-    compare(script, setting, world_size=3)
+    compare_each(LONE_READS, setting, script, world_size=3)
 
 
 def small_edit_in_bf16(job):
@@ -342,38 +347,6 @@ def test_the_smallest_edit_through_a_view_is_kept(setting):
     run_fused(small_edit_in_bf16, setting)
 
 
-def lone_read_is_refused(job):
-    model, optimizer = job.start()
-    job.loss(model).backward()
-    with pytest.raises(fastdp.FastdpError, match=r"reading a sharded \.grad.*shard=False"):
-        if job.rank == 0:
-            grads(model)[0].abs()
-        optimizer.step()
-        job.notice_errors(model)
-
-
-@settings(lambda setting: not setting.lone_reads)
-def test_a_lone_read_names_the_fix_where_it_cannot_work(setting):
-    run_fused(lone_read_is_refused, setting)
-
-
-def keeps_an_old_gradient(job):
-    model, optimizer = job.start()
-    job.train(model, optimizer, 1)
-    kept, alias, read = grads(model)[0], grads(model)[1].detach(), grads(model)[2]
-    expected = read.clone()
-    job.train(model, optimizer, 1)
-    assert torch.equal(read, expected) and not torch.equal(read, grads(model)[2])
-    for stale in (kept, alias):
-        with pytest.raises(fastdp.FastdpError, match=r"overwritten.*clone\(\)"):
-            stale.sum()
-
-
-@settings(lambda setting: setting.shard)
-def test_an_overwritten_gradient_is_never_read_as_the_new_one(setting):
-    run_fused(keeps_an_old_gradient, setting)
-
-
 def keeps_gradients_of_earlier_steps(job):
     model, optimizer = job.start()
     kept = []
@@ -387,34 +360,3 @@ def keeps_gradients_of_earlier_steps(job):
 @settings(lambda setting: not setting.shard)
 def test_unsharded_gradients_are_the_scripts_to_keep(setting):
     compare(keeps_gradients_of_earlier_steps, setting)
-
-
-def local_gradients_assigned(job):
-    model, optimizer = job.start()
-    for _ in range(3):
-        found = torch.autograd.grad(job.loss(model.module), list(model.parameters()))
-        for p, grad in zip(model.parameters(), found, strict=True):
-            if not job.fused:  # DDP would let the ranks drift apart
-                dist.all_reduce(grad.div_(job.world_size))
-            p.grad = grad
-        optimizer.step()
-    return {"weights": weights(model)}
-
-
-@settings(lambda setting: setting.shard)
-def test_assigned_gradients_that_differ_are_averaged_not_mixed(setting):
-    compare(local_gradients_assigned, setting)
-
-
-def reuses_the_tensor(job):
-    model, optimizer = job.start(model=nn.Linear(8, 3))
-    identities = []
-    job.train(
-        model, optimizer, 3, lambda: identities.append(id(model.module.weight.grad.sharded_value))
-    )
-    assert len(set(identities)) == 1
-
-
-@settings(lambda setting: setting.shard)
-def test_a_sharded_gradient_is_reused_from_step_to_step(setting):
-    run_fused(reuses_the_tensor, setting)

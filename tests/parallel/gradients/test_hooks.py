@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastdp
-from tests.twins import SETTINGS, assert_close, compare_all, run_fused, settings, weights
+from fastdp.parallel.wrapper import coordinator_of
+from tests.twins import SETTINGS, assert_close, compare_each, run_fused, settings, weights
 
 
 class Detector(nn.Linear):
@@ -48,14 +49,18 @@ def used_at_last_inside_a_checkpoint(job):
     return {"weights": weights(model)}
 
 
+SCRIPTS = [one_rank_reaches_no_parameter, used_at_last_inside_a_checkpoint]
+
+
 @settings()
-def test_as_under_ddp(setting):
-    compare_all([one_rank_reaches_no_parameter, used_at_last_inside_a_checkpoint], setting)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_unusual_backward_pass_trains_as_under_ddp(setting, script):
+    compare_each(SCRIPTS, setting, script)
 
 
 def buckets_sent_before_the_first_layer(job, uses):
     model, optimizer = job.start(model=Extra())
-    sent, engine = [], model._coordinator.layout.engine
+    sent, engine = [], coordinator_of(model).plan.engine
     model.module.body[0].weight.register_hook(lambda _: sent.append(engine.buckets_sent))
     for use in uses:
         job.train(model, optimizer, 1, use=use)
@@ -65,6 +70,7 @@ def buckets_sent_before_the_first_layer(job, uses):
 
 
 def overlap_survives(job):
+    job.options["overlap"] = "reduce"
     for uses in (["never"] * 2, ["first"] * 2, ["last"] * 3 + ["never"] * 2):
         sent, buckets = buckets_sent_before_the_first_layer(job, uses)
         assert buckets >= 4 and sent >= buckets - 2, (uses, sent, buckets)

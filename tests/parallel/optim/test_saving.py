@@ -1,6 +1,7 @@
 """Checkpoints: what is written, by whom, and where it loads."""
 
 import copy
+import gc
 import io
 import os
 import time
@@ -83,6 +84,8 @@ def test_state_moves_between_torch_and_any_world_size(setting):
 
 
 def resumes_in_bf16(job):
+    job.options["master_weights"] = True
+
     def go(checkpoint, steps, load_first=False):
         torch.manual_seed(0)
         return continue_from(job, checkpoint, steps, load_first, torch.bfloat16)
@@ -91,6 +94,7 @@ def resumes_in_bf16(job):
     resumed, straight = loaded(go(half_way, range(4, 8))), loaded(go(None, range(8)))
     assert resumed["optimizer"]["state"][0]["master"].dtype == torch.float32
     assert_close(resumed["optimizer"]["state"], straight["optimizer"]["state"], tolerance=0)
+    gc.collect()  # while any model is open, a load keeps the masters
     with pytest.warns(UserWarning, match=r"load_state_dict\(\) after fuse"):
         go(half_way, range(4, 5), load_first=True)
 

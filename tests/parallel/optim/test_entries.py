@@ -6,10 +6,10 @@ import functools
 import pytest
 from torch.optim import SGD, AdamW, NAdam
 
-from tests.twins import compare_all, saved_state, settings, weights
+from tests.twins import compare_each, saved_state, settings, weights
 
 
-def put_back(kind, job):
+def put_back(job, kind=AdamW):
     model, optimizer = job.start(kind)
     job.train(model, optimizer, 2)
     for p in model.parameters():
@@ -20,7 +20,7 @@ def put_back(kind, job):
     return {"weights": weights(model), "kept": entry["exp_avg"].clone()}
 
 
-def set_aside(kind, job):
+def set_aside(job, kind=AdamW):
     model, optimizer = job.start(kind)
     job.train(model, optimizer, 2)
     old = dict(optimizer.state)
@@ -33,7 +33,7 @@ def set_aside(kind, job):
     return {"weights": weights(model), "popped": popped}
 
 
-def kept_across_a_load(kind, job):
+def kept_across_a_load(job, kind=AdamW):
     model, optimizer = job.start(kind)
     job.train(model, optimizer, 1)
     saved = copy.deepcopy(optimizer.state_dict())
@@ -44,7 +44,7 @@ def kept_across_a_load(kind, job):
     return {"weights": weights(model), "kept": kept["exp_avg"]}
 
 
-def handed_to_another_optimizer(kind, job):
+def handed_to_another_optimizer(job, kind=AdamW):
     model, old = job.start(kind)
     job.train(model, old, 2)
     new = kind(model.parameters(), lr=0.005)
@@ -77,14 +77,19 @@ def owners_step_without_gradients(job):
     return {"weights": weights(model), "state": state}
 
 
+KEPT = put_back, set_aside, kept_across_a_load, handed_to_another_optimizer
+FUSED = [*KEPT, no_state_is_read_by_one_rank]
+OWN = [functools.update_wrapper(functools.partial(f, kind=NAdam), f) for f in KEPT]
+OWN.append(owners_step_without_gradients)
+
+
 @settings()
-@pytest.mark.parametrize("kind", [AdamW, NAdam])
-def test_as_under_ddp(setting, kind):
-    kept = put_back, set_aside, kept_across_a_load, handed_to_another_optimizer
-    scripts = [functools.partial(script, kind) for script in kept]
-    if kind is AdamW:
-        compare_all([*scripts, no_state_is_read_by_one_rank], setting)
-    else:
-        compare_all(
-            [*scripts, owners_step_without_gradients], setting, shard=setting.shard and "all"
-        )
+@pytest.mark.parametrize("script", FUSED)
+def test_with_the_fused_update(setting, script):
+    compare_each(FUSED, setting, script)
+
+
+@settings()
+@pytest.mark.parametrize("script", OWN)
+def test_with_an_optimizers_own_step(setting, script):
+    compare_each(OWN, setting, script, shard=setting.shard and "all")

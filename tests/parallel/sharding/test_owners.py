@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import optim
 
 from fastdp import FastdpError
-from tests.parallel.optim.exact import cloned_state, exact_mlp, in_turn
-from tests.twins import assert_close, compare, run_fused, settings, weights
+from tests.parallel.optim.exact import cloned_state, exact_mlp
+from tests.twins import assert_close, compare, compare_each, run_fused, settings, weights
 
 sharded = settings(lambda setting: setting.shard)
 DENSE = [
@@ -239,13 +239,15 @@ SCRIPTS = [
 
 
 @sharded
-def test_scripts_run_as_under_ddp(setting):
-    compare(in_turn, setting, SCRIPTS, shard="all")
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_runs_as_under_ddp(setting, script):
+    compare_each(SCRIPTS, setting, script, shard="all")
 
 
 @settings(lambda setting: setting.shard and not setting.lone_reads)
-def test_scripts_run_with_the_gather_under_the_forward_pass(setting):
-    compare(in_turn, setting, SCRIPTS, shard="all", overlap="forward")
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_runs_with_the_gather_under_the_forward_pass(setting, script):
+    compare_each(SCRIPTS, setting, script, shard="all", overlap="forward")
 
 
 def saves_while_the_others_go_on(job):
