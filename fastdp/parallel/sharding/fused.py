@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastdp import _C
+from fastdp.parallel.sharding.model import ShardedModel
 from fastdp.parallel.sharding.plan import ShardedPlan
 from fastdp.parallel.sharding.state import StateValue
-from fastdp.parallel.sharding.steps import CollectiveStep, broken_promise, state_value
+from fastdp.parallel.sharding.steps import CollectiveStep, early_update_error, state_value
 from fastdp.parallel.sharding.tensor import ShardedTensor, whole
 from fastdp.parallel.update.base import parameters_of
 from fastdp.parallel.update.fused import FusedUpdate, Parameters, stored_array
@@ -23,8 +24,10 @@ from fastdp.tensors import empty_as, lines_up
 class ShardedUpdate(FusedUpdate):
     """Parameters that the plan does not shard are updated locally, as usual."""
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, master_weights: bool, model: Any) -> None:
-        """`model` is a ShardedCoordinator. It lives for as long as this optimizer does."""
+    def __init__(
+        self, optimizer: Optimizer, rule: Rule, master_weights: bool, model: ShardedModel
+    ) -> None:
+        """`model` lives for as long as this optimizer does."""
         devices = model.device, model.backend.native_device
         super().__init__(optimizer, rule, master_weights, devices)
         self.needs_kernel = True
@@ -81,6 +84,7 @@ class ShardedUpdate(FusedUpdate):
     def _bind(self, index: int, group: int) -> tuple[Tensor, list[int]]:
         """Creates the parameter's state, or cuts this rank's pieces from what was loaded."""
         plan, shards, state = self.model.plan, self.model.state, self.optimizer.state
+        assert plan is not None
         info, keys, pieces = plan.parameters[index], self._keys[group], plan.pieces(index)
         self._state_watch = None
         entry = state.get(info.parameter, {})
@@ -93,16 +97,16 @@ class ShardedUpdate(FusedUpdate):
             fits = value and (value.pieces, value.like.dtype) == (pieces, dtype)
             if not (value and fits and lines_up(value.like, info.like)):
                 name, like = f"the {key} of '{info.name}'", empty_as(info.like, dtype)
-                value = StateValue(shards, name, like, info.device, info.parameter)
+                value = StateValue(shards, name, like, info.device, info.parameter, array is None)
                 piece = None if array is None else shards.cut(whole(array), pieces, value)
                 value.keep_piece(piece, pieces)
-                ready[key] = ShardedTensor.of(value)
+                ready[key] = ShardedTensor.of(value).in_place_of(array)
             addresses[key] = value.own_piece()[1].data_ptr()
         self.store(info.parameter, step, ready)
         return step, [addresses.get(MASTER, 0), *map(addresses.__getitem__, keys), 0, 0, 0][:4]
 
     def _update_locally(self, groups: list[Group], members: Sequence[list[Tensor]]) -> Parameters:
-        if not (plan := self.model.plan_for_step(self)):
+        if not (plan := self.model.plan_for_step(self.optimizer)):
             return super()._update_locally(groups, members)
         updates = self._follow_script(plan)
         if self.indices:
@@ -118,7 +122,7 @@ class ShardedUpdate(FusedUpdate):
         self._note_state()
         step.compare()
         with step.changing_weights():
-            step.state.begin_step()
+            step.state.begin_change()
             plan.engine.step(step.native, plan.backend.stream())
         self.was_fused = True
 
@@ -150,12 +154,12 @@ class ShardedUpdate(FusedUpdate):
         if early is None:
             return False
         if early != settings:
-            raise broken_promise(
+            raise early_update_error(
                 "the optimizer's settings changed between backward() and step(). Set them earlier"
             )
         if changed := updates.drop_unconsumed():
             name = plan.parameters[changed[0]].name
-            raise broken_promise(f"the .grad of '{name}' was changed before step()")
+            raise early_update_error(f"the .grad of '{name}' was changed before step()")
         return True
 
     # Saving and loading
@@ -181,6 +185,14 @@ class ShardedUpdate(FusedUpdate):
             loaded.update(arrays)
         else:
             super()._restore(parameter, saved, loaded)
+
+    def _convert_for_torch(self, group: Group, parameter: Tensor) -> None:
+        """Arrays that were loaded, and not yet cut, are as they were in the file."""
+        entry = self.optimizer.state.get(parameter, {})
+        for key in entry.keys() & {*self.rule.state_names(group)}:
+            if torch.is_tensor(entry[key]):
+                entry[key] = entry[key].to(parameter.device, parameter.dtype)
+        super()._convert_for_torch(group, parameter)
 
     def _arrays_to_shard(self, parameter: Tensor, entry: Entry) -> Entry:
         if not self.model.shards(parameter):

@@ -16,7 +16,7 @@ from fastdp import _C
 from fastdp.errors import TrainingError
 from fastdp.parallel.parameters import ParameterInfo
 from fastdp.parallel.sharding.tensor import ShardedTensor, ShardedValue, Shards
-from fastdp.tensors import bytes_of, empty_as
+from fastdp.tensors import bytes_of, conformed, empty_as
 
 OVERWRITTEN = (
     "this tensor was {} in an earlier backward pass, and has been overwritten. Keep "
@@ -94,7 +94,7 @@ class GradientShards(Shards):
             for value in values:
                 self.scale([value], factor)
             return
-        super().before_change()
+        self.forget_copies()
         self._is_scaled = True
         self.factors[self.indices(tuple(map(_index_of, values)))] *= factor
         for value in values if self.touched else ():
@@ -167,8 +167,14 @@ class GradientValue(ShardedValue):
         factor.fill_(1)
         return self._start, piece
 
+    def write(self, tensor: Tensor) -> None:
+        if self.is_in_shards:
+            super().write(tensor)
+        else:
+            self.keep_whole(tensor)
+
     def keep_whole(self, whole: Tensor | None) -> None:
-        """None stands for zeros."""
+        """From now on it is this tensor. None stands for zeros."""
         self.has_pieces, self.addend = False, whole
         self._touch()
 
@@ -177,8 +183,15 @@ class GradientValue(ShardedValue):
         info = self.info()
         if info and getattr(info.parameter.grad, "sharded_value", None) is self:
             info.parameter.grad = tensor
-        if self.error is not CONSUMED and tensor.dtype == self.like.dtype:
-            self.keep_whole(tensor)
+        fits = (tensor.dtype, tensor.shape) == (self.like.dtype, self.like.shape)
+        if fits and self.error is not CONSUMED:
+            self.keep_whole(conformed(tensor, self.like, device=self.device))
+
+    def lend(self) -> Tensor:
+        if self.is_in_shards:
+            return super().lend()
+        self.keep_whole(whole := self.read())
+        return whole
 
     def accumulate(self, gradient: Tensor) -> None:
         if self.has_pieces and self.error:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from fastdp import _C, torch_compat
 from fastdp.errors import TrainingError
 from fastdp.parallel.parameters import ParameterInfo
+from fastdp.parallel.sharding.model import ShardedModel
 from fastdp.parallel.sharding.state import Piece, StateValue
 from fastdp.parallel.sharding.steps import CollectiveStep, state_value
 from fastdp.parallel.sharding.tensor import ShardedTensor, whole
@@ -54,16 +55,19 @@ def _build(description: Any, tensor_for: Callable[..., Tensor]) -> Any:
 
 
 class SplitUpdate(OwnUpdate):
-    def __init__(self, optimizer: Optimizer, master_weights: bool, model: Any) -> None:
-        """`model` is a ShardedCoordinator. It lives for as long as this optimizer does."""
+    def __init__(self, optimizer: Optimizer, master_weights: bool, model: ShardedModel) -> None:
+        """`model` lives for as long as this optimizer does."""
         super().__init__(optimizer, master_weights)
         self.needs_hooks = True
         self.model = model
         self.number = 0
-        self._uncounted = torch.zeros((), device="cpu", dtype=torch.float32)
+        uncounted = torch.zeros((), device="cpu", dtype=torch.float32)
+        self._bind_nothing = lambda *_: (uncounted, [0] * 4)
         # During a step.
         self._step: CollectiveStep | None = None
+        self._members: _C.ShardedUpdateList | None = None
         self._stepped: list[ParameterInfo] = []
+        self._stateless: set[ParameterInfo] = set()  # those of them that had no entry
         self._grads: dict[ParameterInfo, tuple[Tensor | None, Tensor]] = {}  # before, and shown
         self._earlier: dict[ParameterInfo, list[Any]] = {}  # the tensors of its entry
         self._lists: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -87,7 +91,7 @@ class SplitUpdate(OwnUpdate):
         return only_once
 
     def _begin(self) -> None:
-        if plan := self.model.plan_for_step(self):
+        if plan := self.model.plan_for_step(self.optimizer):
             infos = (plan.by_id.get(id(p)) for p in parameters_of(self.optimizer))
             if split := [i for i in infos if i and plan.placements[i.index].owner >= 0]:
                 with torch.inference_mode(False), torch.no_grad():
@@ -96,9 +100,11 @@ class SplitUpdate(OwnUpdate):
 
     def _open_step(self, step: CollectiveStep, split: list[ParameterInfo]) -> None:
         plan, state, rank = step.plan, self.optimizer.state, self.model.peers.rank
-        members = _C.ShardedUpdateList(plan.table, [(info.index, 0, 0) for info in split])
-        step.add(members, lambda *_: (self._uncounted, [0] * 4))
+        self._members = _C.ShardedUpdateList(plan.table, [(info.index, 0, 0) for info in split])
+        step.add(self._members, self._bind_nothing)
+        self._earlier = {}
         self._stepped = [plan.by_id[id(parameter)] for parameter in step.updated]
+        self._stateless = {info for info in self._stepped if info.parameter not in state}
         for info in self._stepped:
             leaves = torch_compat.tree_leaves(state.get(info.parameter, {}))
             self._earlier[info] = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -107,12 +113,13 @@ class SplitUpdate(OwnUpdate):
         owned = [info for info in self._stepped if plan.placements[info.index].owner == rank]
         entries = {info: self._plain_entry(info) for info in owned}
 
-        step.state.begin_step()
+        with step.state.changing():
+            plan.engine.open_step(step.native, plan.backend.stream())
+            # Until a GPU has got here, another rank may be reading the state that is on our host.
+            step.state.wait_for_gpu()
+            plan.engine.check()
         self._step = step
-        plan.engine.open_step(step.native, plan.backend.stream())
-        # Until a GPU has got here, another rank may be reading the state that is on our host.
-        step.state.wait_for_gpu()
-        plan.engine.check()
+        step.state.begin_change()
         self._hide({id(info.parameter) for info in split} - {id(i.parameter) for i in owned})
         for info, entry in entries.items():
             if entry:
@@ -137,7 +144,9 @@ class SplitUpdate(OwnUpdate):
     def _hide(self, hidden: set[int]) -> None:
         for group in self.optimizer.param_groups:
             shown = [id(parameter) not in hidden for parameter in group["params"]]
-            lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
+            lists: dict[str, Any] = {
+                key: group[key] for key in ("params", "param_names") if key in group
+            }
             self._lists.append((group, lists))
             group.update({key: list(compress(items, shown)) for key, items in lists.items()})
 
@@ -166,7 +175,9 @@ class SplitUpdate(OwnUpdate):
             self._share_state(step)
         except TrainingError as error:
             self._fail(str(error))
-        self._step = None
+        assert self._members is not None
+        step.follow_moved_weights(self._members, self._bind_nothing)
+        self._step = self._members = None
         with step.changing_weights():
             step.plan.engine.gather_weights(step.native, step.plan.backend.stream())
 
@@ -178,9 +189,14 @@ class SplitUpdate(OwnUpdate):
         descriptions = list(map(iter, peers.all_gather_json(described)))
         for info, owner in owners.items():
             description = next(descriptions[owner])
-            if entry := self._lazy_entry(info, owner, description, iter(ours.get(info, ()))):
+            entry = self._lazy_entry(info, owner, description, iter(ours.get(info, ())))
+            if entry or info.parameter in state:
                 state[info.parameter].clear()  # the same dict, which a kept state_dict() has too
                 state[info.parameter].update(entry)
+                if (
+                    info in self._stateless
+                ):  # a walk must meet the entries in one order on all ranks
+                    state[info.parameter] = state.pop(info.parameter)
         self._earlier = {}
 
     def _lazy_entry(
@@ -197,7 +213,8 @@ class SplitUpdate(OwnUpdate):
                 device = torch.device("cpu") if on_cpu else info.device
                 name = f"the optimizer's state of '{info.name}'"
                 value = StateValue(shards, name, like, device, info.parameter)
-                tensor = ShardedTensor.of(value)
+                # Any other optimizer may keep its own reference to that tensor, and write to it.
+                tensor = ShardedTensor.of(value).in_place_of(tensor if self._is_known else None)
             value.keep_piece(next(pieces, None), (Piece(owner, 0, value.like.numel()),))
             assert isinstance(tensor, Tensor)
             return tensor
@@ -214,7 +231,7 @@ class SplitUpdate(OwnUpdate):
             )
 
     def _fail(self, reason: str) -> None:
-        step, self._step, self._earlier = self._step, None, {}
+        step, self._step, self._members, self._earlier = self._step, None, None, {}
         assert step is not None
         step.state.is_changing = False
         step.plan.engine.fail(reason)

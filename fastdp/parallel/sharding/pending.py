@@ -10,6 +10,7 @@ another tensor over cannot be guarded like that, so `step()` waits for it.
 import functools
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import repeat
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 
 from fastdp import torch_compat
 from fastdp.errors import FastdpError
+from fastdp.parallel.backward import weakly
 from fastdp.parallel.parameters import ParameterInfo
 from fastdp.parallel.peers import log
 from fastdp.parallel.plan import Plan
@@ -114,17 +116,19 @@ def _without_memory(info: ParameterInfo) -> Tensor:
     return stand_in
 
 
+def _finish(wait: Callable[[], object], process: int) -> None:
+    """Where an error cannot be raised."""
+    try:
+        if os.getpid() == process:
+            wait()
+    except FastdpError as error:
+        log.error("the last step failed: %s", error)
+
+
 @functools.cache
 def _wait_before_fork_and_exit(process: int) -> None:
     """A child could not wait for itself, and the other ranks need our part of the last gather."""
-
-    def finish() -> None:
-        try:
-            if os.getpid() == process:
-                wait_for_everything()
-        except FastdpError as error:
-            log.error("the last step failed: %s", error)
-
+    finish = functools.partial(_finish, wait_for_everything, process)
     os.register_at_fork(before=finish)
     Finalize(None, finish, exitpriority=20)  # unlike atexit, also in a multiprocessing child
 
@@ -143,6 +147,8 @@ class PendingWeights:
         self._taken: dict[int, tuple[list[type], list[Tensor]]] = {}
         self._hook: Any = None
         _wait_before_fork_and_exit(os.getpid())
+        # Or else `_guarded` would keep the engine of a model that the script has dropped.
+        weakref.finalize(plan, _finish, weakly(self.wait_for_all), os.getpid()).atexit = False
 
     @property
     def is_waiting(self) -> bool:

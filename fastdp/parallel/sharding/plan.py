@@ -92,7 +92,7 @@ class ShardedPlan(Plan):
         return tuple(Piece(p.owner, p.in_parameter, p.count) for p in pieces if p.count)
 
     def _renew_result(self, info: ParameterInfo) -> None:
-        """Leaves the old one to whoever still refers to it."""
+        """Makes a new `.grad`, so that references to the old one do not see the next gradient."""
         if old := self.values.get(info.index):
             old.expire()
         rank = self.backend.peers.rank
@@ -178,4 +178,5 @@ class ShardedPlan(Plan):
                 is_lost = getattr(grad.sharded_value, "has_pieces", False)
                 info.parameter.grad = None if is_lost else whole(grad).to(info.parameter)
         self.pending = None
+        del self.shards.engine  # a gradient that the script keeps must not keep its memory
         super().release()

@@ -25,6 +25,7 @@ class CollectiveStep:
         self, plan: ShardedPlan, state: StateShards, optimizer: int, groups: Sequence[_C.Hyper]
     ) -> None:
         self.plan, self.state = plan, state
+        plan.shards.forget_copies()
         self.native = _C.Step(optimizer, groups)
         self.native.leaves_gathering = plan.pending is not None
         # The gather would overwrite the evidence of an edit on one rank, so no weight can wait.
@@ -39,6 +40,20 @@ class CollectiveStep:
             self.native, skips_consumed, touched, self._resolve, bind
         )
 
+    def follow_moved_weights(self, updates: _C.ShardedUpdateList, bind: Bind) -> None:
+        """Between the two halves of a step, where an optimizer may assign to `.data`."""
+        plan = self.plan
+        if not plan.table.take_moves():
+            return
+        for info in (plan.by_id[id(parameter)] for parameter in self.updated):
+            if not info.has_same_form():
+                info.parameter.data = info.empty().copy_(info.parameter.data)
+        plan.table.take_moves()
+        plan.attach_hooks()
+        leaves_gathering, self.native = self.native.leaves_gathering, _C.Step()
+        self.native.leaves_gathering = leaves_gathering
+        updates.add_updates(self.native, False, set(), lambda _: 0, bind)
+
     def _resolve(self, index: int) -> int:
         if (gradient := self.plan.gradient_for_step(index)) is None:
             return 0
@@ -47,7 +62,7 @@ class CollectiveStep:
 
     def compare(self, settings: Sequence[tuple[str, int]] = (), loaded: object = None) -> None:
         """A rank that has made other state than the rest would give its values other numbers."""
-        state = "the state that was loaded or edited", digest((self.state.made, loaded))
+        state = "the state that was loaded or edited", digest((self.state.last_number, loaded))
         self.native.settings = [state, *settings]
 
     @contextlib.contextmanager
@@ -58,7 +73,7 @@ class CollectiveStep:
             yield
             # So that autograd notices a step between a forward pass and its backward pass.
             torch.autograd.graph.increment_version(self.updated)
-            self.state.end_step()
+            self.state.free_dropped()
         finally:
             self.state.is_changing = False
             if plan.pending:  # even after Ctrl-C, whose handler may save the weights
@@ -91,7 +106,7 @@ def put_plain_tensors_in(entry: Any) -> None:
             entry[key] = torch_compat.tree_map_only(ShardedTensor, plain, item)
 
 
-def broken_promise(what: str) -> TrainingError:
+def early_update_error(what: str) -> TrainingError:
     return TrainingError(
         f'overlap="update" changes the weights during backward(), but {what}. '
         'overlap="reduce" has no such limit.'

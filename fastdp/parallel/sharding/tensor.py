@@ -7,6 +7,7 @@ reads it gathers a temporary copy, and one that writes to it then has each rank 
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ class Shards(abc.ABC):
         self.lent: dict[ShardedValue, tuple[Tensor, int]] = {}
 
     def before_change(self) -> None:
-        """Forgets every copy."""
+        self.forget_copies()
+
+    def forget_copies(self) -> None:
         while self.lent:
             value, (copy, fingerprint) = self.lent.popitem()
             if fingerprints([copy], copy.device) != [fingerprint]:
@@ -69,16 +72,15 @@ class ShardedValue(abc.ABC):
     def own_piece(self) -> tuple[int, Tensor]:
         """Where this rank's elements begin in memory order, and a vector that takes writes."""
 
-    @abc.abstractmethod
-    def keep_whole(self, whole: Tensor) -> None:
-        """From now on it is this tensor."""
+    def blocks(self) -> list[checkpoint.Block] | None:
+        """This rank's share of a distributed checkpoint, or None if that is all of it."""
+        return None
 
-    def write(self, whole: Tensor) -> None:
-        if not self.is_in_shards:
-            return self.keep_whole(whole)
-        with self.shards.writing((self.name, fingerprints([whole], whole.device))):
+    def write(self, tensor: Tensor) -> None:
+        """Collective. `tensor` has the value's form."""
+        with self.shards.writing((self.name, fingerprints([tensor], tensor.device))):
             start, piece = self.own_piece()
-            piece.copy_(flat(whole)[start : start + len(piece)])
+            piece.copy_(flat(tensor)[start : start + len(piece)])
 
     def assign(self, tensor: Tensor) -> None:
         """For `.data = tensor`."""
@@ -86,9 +88,6 @@ class ShardedValue(abc.ABC):
 
     def lend(self) -> Tensor:
         """A whole tensor that stays until the value changes."""
-        if not self.is_in_shards:
-            self.keep_whole(whole := self.read())
-            return whole
         if self not in self.shards.lent:
             copy = self.read()
             self.shards.lent[self] = copy, fingerprints([copy], copy.device)[0]
@@ -112,15 +111,28 @@ class ShardedTensor(Tensor):
             tensor: ShardedTensor = torch_compat.make_wrapper_subclass(
                 ShardedTensor, *form, dtype=like.dtype, device=value.device
             )
-        is_whole = (*form, like.dtype) == (
-            value.like.shape,
-            value.like.stride(),
-            0,
-            value.like.dtype,
+        # Compiled code would otherwise read from a null pointer.
+        torch_compat.make_reads_raise(
+            tensor, f"{value.name} is sharded, and has no memory. Pass this call its clone()."
         )
+        whole = value.like
+        is_whole = form == (whole.shape, whole.stride(), 0) and like.dtype == whole.dtype
         tensor.sharded_value, tensor.whole_value = value, value if is_whole else None
         tensor.original = None
         return tensor
+
+    def in_place_of(self, array: Tensor | None) -> Tensor:
+        """Turns the tensor that this was cut from into this one, if torch allows it.
+
+        torch would go on updating that very tensor, so a checkpoint that the script has loaded and
+        keeps both follows training and costs no memory.
+        """
+        form = attrgetter("dtype", "device", "shape")
+        if type(array) is Tensor and form(array) == form(self) and not array.requires_grad:
+            with contextlib.suppress(RuntimeError):  # it has a view or a weak reference
+                torch.utils.swap_tensors(array, self)
+                return array
+        return self
 
     def within(self, whole: Tensor) -> Tensor:
         """This view, of a tensor that holds the whole value."""
@@ -151,6 +163,9 @@ class ShardedTensor(Tensor):
         if shortcut and (result := shortcut(*args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view and isinstance(args[0], ShardedTensor):
+            # In inference mode `to`, `reshape` and the like arrive here, and they may copy.
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
             return _view(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             raise TrainingError(f"a sharded tensor cannot change its shape, as {op} would.")
@@ -176,9 +191,10 @@ class ShardedTensor(Tensor):
         return whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        is_copy = self.sharded_value.is_in_shards
-        array = whole(self).numpy(force=force) if is_copy else self._lent().numpy(force=force)
-        array.flags.writeable = not is_copy
+        if not self.sharded_value.is_in_shards:
+            return self._lent().numpy(force=force)
+        array = whole(self).numpy(force=force)
+        array.flags.writeable = False
         return array
 
     def _lent(self) -> Tensor:
@@ -199,9 +215,8 @@ class ShardedTensor(Tensor):
     # With these, torch.distributed.checkpoint saves and loads each rank's piece.
 
     def _blocks(self) -> list[checkpoint.Block]:
-        value = self.whole_value
-        if value and value.is_in_shards and self.numel():
-            return checkpoint.blocks_of(value.like, *value.own_piece())
+        if self.whole_value and (blocks := self.whole_value.blocks()) is not None:
+            return blocks
         return [checkpoint.Block(torch.Size([0] * self.dim()), self._lent())]
 
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
