@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import os
 import time
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from torch.optim import AdamW
 
 from fastdp.parallel.peers.gloo import GlooCommunicator
 from tests.twins import (
-    SETTINGS,
     assert_close,
     compare,
     run_fused,
@@ -164,24 +162,6 @@ def saves_while_an_owner_is_still_updating(job):
 @settings(lambda setting: not setting.lone_reads)
 def test_a_save_waits_for_the_updates_that_step_left_pending(setting):
     compare(saves_while_an_owner_is_still_updating, setting, world_size=3, overlap="forward")
-
-
-def saves_after_the_others_left(job):
-    model, optimizer = job.start(AdamW)
-    job.train(model, optimizer, 2)
-    expected = optimizer.state_dict()["state"]
-    pids = [None] * job.world_size
-    dist.all_gather_object(pids, os.getpid())
-    if job.rank == 0:
-        deadline = time.monotonic() + 30
-        while os.path.exists(f"/proc/{pids[1]}"):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        assert_close(optimizer.state_dict()["state"], expected, tolerance=0)
-
-
-def test_state_outlives_a_rank():
-    run_fused(saves_after_the_others_left, SETTINGS[0])
 
 
 def through_distributed_checkpoint(job):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import logging
 
@@ -12,9 +13,9 @@ from torch import optim
 
 from fastdp import FastdpError
 from tests.parallel.optim.exact import cloned_state, exact_mlp
-from tests.twins import assert_close, compare, compare_each, run_fused, settings, weights
+from tests.parallel.sharding.helpers import fused_only, sharded
+from tests.twins import assert_close, compare_each, run_fused, settings, weights
 
-sharded = settings(lambda setting: setting.shard)
 DENSE = [
     kind
     for name, kind in sorted(vars(optim).items())
@@ -41,40 +42,37 @@ def train(job, model, optimizer, steps):
         optimizer.step(closure)
 
 
-def through_a_resume(job):
+def through_a_resume(kind, job):
     """Rank 0 alone saves. Every rank then resumes from its file, in a new model."""
-    results = {"weights": {}, "state": {}}
-    for kind in DENSE:
-        net = exact_mlp(job)
-        optimizer = make(kind, net)
-        model = job.wrap(net, optimizer)
-        train(job, model, optimizer, 3)
-        file = [io.BytesIO()]
-        if job.rank == 0:
-            torch.save([net.state_dict(), optimizer.state_dict()], file[0])
-        dist.broadcast_object_list(file)
-        if job.fused:
-            stats = model.stats()
-            assert (stats["shard"], stats["gathers"]) == (kind is not optim.LBFGS, 0), kind
-            model.close()
-        net = exact_mlp(job)
-        optimizer = make(kind, net)
-        model = job.wrap(net, optimizer)
-        saved = torch.load(io.BytesIO(file[0].getvalue()), map_location="cpu")
-        for part, state in zip((net, optimizer), saved, strict=True):
-            part.load_state_dict(state)
-        train(job, model, optimizer, 3)
-        results["weights"][kind.__name__] = weights(model)
-        results["state"][kind.__name__] = cloned_state(optimizer)
-        if job.fused:
-            model.close()
-    return results
+    net = exact_mlp(job)
+    optimizer = make(kind, net)
+    model = job.wrap(net, optimizer)
+    train(job, model, optimizer, 3)
+    file = [io.BytesIO()]
+    if job.rank == 0:
+        torch.save([net.state_dict(), optimizer.state_dict()], file[0])
+    dist.broadcast_object_list(file)
+    if job.fused:
+        assert (model.stats()["shard"], model.stats()["gathers"]) == (kind is not optim.LBFGS, 0)
+        model.close()
+    net = exact_mlp(job)
+    optimizer = make(kind, net)
+    model = job.wrap(net, optimizer)
+    saved = torch.load(io.BytesIO(file[0].getvalue()), map_location="cpu")
+    for part, state in zip((net, optimizer), saved, strict=True):
+        part.load_state_dict(state)
+    train(job, model, optimizer, 3)
+    return {"weights": weights(model), "state": cloned_state(optimizer)}
+
+
+RESUMES = [functools.partial(through_a_resume, kind) for kind in DENSE]
 
 
 @sharded
-def test_every_optimizer_of_torch_matches_ddp_through_a_resume(setting):
+@pytest.mark.parametrize("script", RESUMES, ids=[kind.__name__ for kind in DENSE])
+def test_every_optimizer_of_torch_matches_ddp_through_a_resume(setting, script):
     assert {optim.Muon, optim.Adafactor, optim.LBFGS, optim.SGD} <= set(DENSE)
-    compare(through_a_resume, setting, world_size=3, shard="all")
+    compare_each(RESUMES, setting, script, world_size=3, shard="all")
 
 
 def muon_with_adamw_and_clipping(job):
@@ -290,15 +288,18 @@ class Fails(Signum):
             self.fault()
 
 
-def faults(job):
-    def started():
-        net = job.mlp()
-        optimizer = Fails(net)
-        model = job.wrap(net, optimizer)
-        job.train(model, optimizer, 1)
-        return model, optimizer, weights(model)
+def started(job):
+    net = job.mlp()
+    optimizer = Fails(net)
+    model = job.wrap(net, optimizer)
+    job.train(model, optimizer, 1)
+    return model, optimizer
 
-    model, optimizer, before = started()
+
+@fused_only
+def the_step_raises(job):
+    model, optimizer = started(job)
+    before = weights(model)
     optimizer.fault = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
         job.train(model, optimizer, 1)
@@ -306,33 +307,47 @@ def faults(job):
         job.loss(model)
     assert len(optimizer.param_groups[0]["params"]) == 6
     assert_close(weights(model), before, 0)
-    with pytest.raises(FastdpError, match="interrupted"):
-        optimizer.state_dict()
+    for owner in (optimizer, model.module):
+        with pytest.raises(FastdpError, match="interrupted"):
+            owner.state_dict()
 
 
-def misuse(job, how):
-    net = job.mlp()
-    optimizer = Fails(net)
-    model = job.wrap(net, optimizer)
-    job.train(model, optimizer, 1)
-    with pytest.raises(FastdpError, match=how):
-        if how == "closure twice":
-            optimizer.step(lambda: None)
-        if how == "cleared the .grad":
-            optimizer.fault = optimizer.zero_grad
-        if how == "loaded or edited differs" and job.rank == 1:
-            optimizer.load_state_dict(optimizer.state_dict())
+@fused_only
+def the_closure_is_called_twice(job):
+    _, optimizer = started(job)
+    with pytest.raises(FastdpError, match="closure twice"):
+        optimizer.step(lambda: None)
+
+
+@fused_only
+def the_step_clears_the_gradients(job):
+    model, optimizer = started(job)
+    optimizer.fault = optimizer.zero_grad
+    with pytest.raises(FastdpError, match=r"cleared the \.grad"):
         job.train(model, optimizer, 1)
-        job.notice_errors(model)
 
 
-def all_faults(job):
-    faults(job)
-    for how in ("closure twice", "cleared the .grad", "loaded or edited differs"):
-        dist.barrier()
-        misuse(job, how)
+@fused_only
+def one_rank_loads_alone(job):
+    model, optimizer = started(job)
+    before = cloned_state(optimizer)
+    if job.rank == 1:
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    with pytest.raises(FastdpError, match="loaded or edited differs"):
+        job.train(model, optimizer, 1)
+    if job.rank == 1:  # nothing has changed, so it can still be saved
+        assert_close(cloned_state(optimizer), before, 0)
+
+
+FAULTS = [
+    the_step_raises,
+    the_closure_is_called_twice,
+    the_step_clears_the_gradients,
+    one_rank_loads_alone,
+]
 
 
 @settings(lambda setting: str(setting) == "cpu-peer-sharded")
-def test_faults_are_named(setting):
-    run_fused(all_faults, setting, shard="all")
+@pytest.mark.parametrize("script", FAULTS)
+def test_a_fault_is_named(setting, script):
+    compare_each(FAULTS, setting, script, shard="all")

@@ -1,10 +1,12 @@
 """overlap="forward": no script sees a stale weight or loses a write."""
 
 import copy
+import functools
 import io
 import os
 import signal
 import types
+import warnings
 from collections import deque
 
 import pytest
@@ -14,14 +16,16 @@ from torch import nn
 from torch.utils.dlpack import to_dlpack
 
 import fastdp
-from fastdp.parallel.sharding import pending
 from fastdp.parallel.peers import peers
+from fastdp.parallel.sharding import pending
+from fastdp.parallel.wrapper import coordinator_of
 from fastdp.tensors import bytes_of
 from tests.cuda import simulation
 from tests.parallel import test_join, test_models
 from tests.parallel.gradients import test_aliases, test_gradients
 from tests.parallel.optim import test_adoption, test_optimizers
-from tests.twins import SETTINGS, compare_all, run_fused, settings, weights
+from tests.parallel.sharding.helpers import fused_only
+from tests.twins import SETTINGS, compare_all, compare_each, run_fused, settings, weights
 
 GLOO = SETTINGS[2]
 deferring = settings(lambda s: s.shard and (s.device, s.transport) != ("cpu", "peer"))
@@ -75,39 +79,71 @@ class AsksNoOtherClass(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
 
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
 def read_in_every_way(job):
     model, optimizer = job.start()
-    net, seen = model.module, []
-    scripted = torch.jit.script(torch.nn.functional.normalize)
-
-    def saved(value):
-        torch.save(value, file := io.BytesIO())
-        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-    for read in [
-        lambda p: net[4](torch.ones(17, device=job.device)),  # out of the order of definition
-        lambda p: p.data.clone(),
-        lambda p: torch.tensor(p),
-        lambda p: torch.as_tensor(p, dtype=torch.float64),
-        lambda p: torch.cat([p, p]),
-        lambda p: torch.ones_like(p.grad).add(other=p),
-        lambda p: torch._foreach_mul(list(net.parameters()), 2),
-        lambda p: p.tolist(),
-        lambda p: scripted(p),
-        lambda p: InExtension.apply(p),
-        lambda p: nn.Parameter(p).clone(),
-        lambda p: torch.vmap(torch.sum)(p),
-        lambda p: torch.func.grad(lambda w: w.square().sum())(p),
-        lambda p: model(torch.ones(8, device=job.device).as_subclass(AsksNoOtherClass)),
-        lambda p: copy.deepcopy(net.state_dict()),
-        lambda p: copy.deepcopy(p),
-        lambda p: saved(p),
-        lambda p: weights(saved(net)),
-    ]:
+    net, seen = model.module, {}
+    ones = functools.partial(torch.ones, device=job.device)
+    for name, read in {
+        "a module, out of turn": lambda p: net[4](ones(17)),
+        "data": lambda p: p.data.clone(),
+        "cat": lambda p: torch.cat([p, p]),
+        "keyword": lambda p: torch.ones_like(p.grad).add(other=p),
+        "foreach": lambda p: torch._foreach_mul(list(net.parameters()), 2),
+        "tolist": lambda p: p.tolist(),
+        "numpy": lambda p: torch.tensor(p.numpy(force=True)),
+        "Parameter": lambda p: nn.Parameter(p).clone(),
+        "a subclass as input": lambda p: model(ones(8).as_subclass(AsksNoOtherClass)),
+        "state_dict": lambda p: copy.deepcopy(net.state_dict()),
+        "deepcopy": lambda p: copy.deepcopy(p),
+        "save": lambda p: saved(p),
+        "save the module": lambda p: weights(saved(net)),
+    }.items():
         job.train(model, optimizer, 1)
         with torch.no_grad():
-            seen.append(read(net[4].weight))
-    assert all(type(value) is nn.Parameter for value in seen[-3:-1])
+            seen[name] = read(net[4].weight)
+    assert type(seen["deepcopy"]) is type(seen["save"]) is nn.Parameter
+    return {"weights": weights(model), "seen": seen}
+
+
+def as_data_of_another(weight):
+    other = weight.grad.new_empty(0)
+    other.data = weight
+    return other
+
+
+def read_without_asking_the_class(job):
+    """Each of these gets the new weight, or an error whose advice works."""
+    model, optimizer = job.start()
+    weight, seen = model.module[4].weight, {}
+    warnings.simplefilter("ignore")
+    for name, read in {
+        "tensor": torch.tensor,
+        "as_tensor": lambda p: torch.as_tensor(p, dtype=torch.float64),
+        "asarray": lambda p: torch.asarray(p, copy=True),
+        "new_tensor": torch.empty(0, device=job.device).new_tensor,
+        "Tensor": torch.Tensor,
+        "Variable": torch.autograd.Variable,
+        "as_subclass": lambda p: p.as_subclass(torch.Tensor),
+        "data =": as_data_of_another,
+        "set_": lambda p: torch.empty(0, device=job.device).set_(p),
+        "to_dlpack": lambda p: torch.from_dlpack(to_dlpack(p)),
+        "script": torch.jit.script(torch.nn.functional.normalize),
+        "extension": InExtension.apply,
+        "vmap": torch.vmap(torch.sum),
+        "grad": torch.func.grad(lambda w: w.square().sum()),
+    }.items():
+        job.train(model, optimizer, 1)
+        with torch.no_grad():
+            try:
+                seen[name] = read(weight).detach().clone()
+            except RuntimeError as error:
+                assert "'4.weight' is still on its way" in str(error), (name, error)
+                seen[name] = read(weight.data).detach().clone()
     return {"weights": weights(model), "seen": seen}
 
 
@@ -130,48 +166,32 @@ def written_or_aliased(job):
     return {"weights": weights(model), "seen": seen}
 
 
-@deferring
-@pytest.mark.cuda_core
-def test_every_use_of_a_weight_waits(setting):
-    compare_all(
-        [read_in_every_way, written_or_aliased], setting, prepare=delay_gathers, overlap="forward"
+def modules_of_torch():
+    owners = (
+        torch,
+        torch.Tensor,
+        torch.autograd.Function,
+        nn.Module,
+        torch.nn.functional,
+        torch.func,
     )
+    return [dict(vars(owner)) for owner in owners]
 
 
-@deferring
-@pytest.mark.parametrize(
-    "module",
-    [pytest.param(test_gradients, marks=pytest.mark.slow), test_models, test_optimizers],
-    ids=["gradients", "models", "optimizers"],
-)
-def test_every_idiom(setting, module):
-    scripts = module.IDIOMS
-    compare_all(scripts, setting, prepare=delay_gathers, overlap="forward")
-
-
-@deferring
-def test_aliases_adoption_and_join(setting):
-    scripts = [*test_aliases.SCRIPTS, *test_adoption.SCRIPTS]
-    scripts.append(test_join.two_models_and_a_late_optimizer)
-    compare_all(scripts, setting, prepare=delay_gathers, overlap="forward")
-
-
-def plant_a_missing_wait():
-    delay_gathers()
-    pending._NO_WAIT.add(torch.nn.functional.linear)
-
-
-@deferring
-def test_a_missing_wait_is_noticed(setting):
-    if setting.device == "cuda" and not simulation.SIMULATED:
-        pytest.skip("only the simulation can delay a GPU's gathers")
-    with pytest.raises(AssertionError, match="not close"):
-        compare_all([read_in_every_way], setting, prepare=plant_a_missing_wait, overlap="forward")
-
-
-def first_use_waits_for_its_bucket_only(job):
+@fused_only
+def nothing_in_torch_is_replaced(job):
+    before = modules_of_torch()
     model, optimizer = job.start()
-    engine, net = model._coordinator.layout.engine, model.module
+    job.train(model, optimizer, 2)
+    assert coordinator_of(model).plan.pending.is_waiting
+    for then, now in zip(before, modules_of_torch(), strict=True):
+        assert not [name for name, item in then.items() if now[name] is not item]
+
+
+@fused_only
+def the_first_use_waits_for_its_bucket_only(job):
+    model, optimizer = job.start()
+    engine, net = coordinator_of(model).plan.engine, model.module
     job.train(model, optimizer, 3)
     buckets = len(engine.gathering)
     optimizer.zero_grad()
@@ -180,12 +200,65 @@ def first_use_waits_for_its_bucket_only(job):
     assert len(engine.gathering) == buckets - 1 and type(net[0].bias) is nn.Parameter
     model.close()
     assert {type(p) for p in net.parameters()} == {nn.Parameter}
-    assert isinstance(torch.tensor, types.BuiltinFunctionType)
+
+
+USES = [
+    read_in_every_way,
+    read_without_asking_the_class,
+    written_or_aliased,
+    nothing_in_torch_is_replaced,
+    the_first_use_waits_for_its_bucket_only,
+]
 
 
 @deferring
-def test_the_first_use_waits_for_its_bucket_only(setting):
-    run_fused(first_use_waits_for_its_bucket_only, setting, overlap="forward")
+@pytest.mark.cuda_core
+@pytest.mark.parametrize("script", USES)
+def test_no_use_gets_a_stale_weight(setting, script):
+    compare_each(USES, setting, script, prepare=delay_gathers, overlap="forward")
+
+
+IDIOMS = [
+    *test_models.IDIOMS,
+    *test_optimizers.IDIOMS,
+    *test_aliases.SCRIPTS,
+    *test_adoption.SCRIPTS,
+    test_join.two_models_and_a_late_optimizer,
+]
+
+
+@deferring
+@pytest.mark.parametrize("script", IDIOMS)
+def test_an_idiom_trains_as_under_ddp(setting, script):
+    compare_each(IDIOMS, setting, script, prepare=delay_gathers, overlap="forward")
+
+
+@deferring
+@pytest.mark.slow
+@pytest.mark.parametrize("script", test_gradients.IDIOMS)
+def test_an_idiom_with_gradients_does_too(setting, script):
+    compare_each(test_gradients.IDIOMS, setting, script, prepare=delay_gathers, overlap="forward")
+
+
+def plant_a_missing_wait():
+    def never_waits(self, _):
+        self.give_up()
+
+    def waits_too_late(self):
+        self._engine.wait_for_weights(len(self._engine.gathering), self._stream())
+        self.give_up()
+
+    delay_gathers()
+    pending.PendingWeights.wait_for = never_waits
+    pending.PendingWeights.wait_for_all = waits_too_late
+
+
+@deferring
+def test_a_missing_wait_is_noticed(setting):
+    if setting.device == "cuda" and not simulation.SIMULATED:
+        pytest.skip("only the simulation can delay a GPU's gathers")
+    with pytest.raises(AssertionError, match="not close"):
+        compare_all([read_in_every_way], setting, prepare=plant_a_missing_wait, overlap="forward")
 
 
 def rank_1_stops_before_its_gather(job, how):
