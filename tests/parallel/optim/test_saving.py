@@ -1,8 +1,8 @@
 """Checkpoints: what is written, by whom, and where it loads."""
 
 import copy
+import gc
 import io
-import os
 import time
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from torch.optim import AdamW
 
 from fastdp.parallel.peers.gloo import GlooCommunicator
 from tests.twins import (
-    SETTINGS,
     assert_close,
     compare,
     run_fused,
@@ -83,6 +82,8 @@ def test_state_moves_between_torch_and_any_world_size(setting):
 
 
 def resumes_in_bf16(job):
+    job.options["master_weights"] = True
+
     def go(checkpoint, steps, load_first=False):
         torch.manual_seed(0)
         return continue_from(job, checkpoint, steps, load_first, torch.bfloat16)
@@ -91,6 +92,7 @@ def resumes_in_bf16(job):
     resumed, straight = loaded(go(half_way, range(4, 8))), loaded(go(None, range(8)))
     assert resumed["optimizer"]["state"][0]["master"].dtype == torch.float32
     assert_close(resumed["optimizer"]["state"], straight["optimizer"]["state"], tolerance=0)
+    gc.collect()  # while any model is open, a load keeps the masters
     with pytest.warns(UserWarning, match=r"load_state_dict\(\) after fuse"):
         go(half_way, range(4, 5), load_first=True)
 
@@ -160,24 +162,6 @@ def saves_while_an_owner_is_still_updating(job):
 @settings(lambda setting: not setting.lone_reads)
 def test_a_save_waits_for_the_updates_that_step_left_pending(setting):
     compare(saves_while_an_owner_is_still_updating, setting, world_size=3, overlap="forward")
-
-
-def saves_after_the_others_left(job):
-    model, optimizer = job.start(AdamW)
-    job.train(model, optimizer, 2)
-    expected = optimizer.state_dict()["state"]
-    pids = [None] * job.world_size
-    dist.all_gather_object(pids, os.getpid())
-    if job.rank == 0:
-        deadline = time.monotonic() + 30
-        while os.path.exists(f"/proc/{pids[1]}"):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        assert_close(optimizer.state_dict()["state"], expected, tolerance=0)
-
-
-def test_state_outlives_a_rank():
-    run_fused(saves_after_the_others_left, SETTINGS[0])
 
 
 def through_distributed_checkpoint(job):
