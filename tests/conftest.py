@@ -26,7 +26,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 def pytest_collection_modifyitems(items):
     """Sends the cases that share a set of ranks, through twins.compare_each, to one worker."""
     for item in items:
-        parameters = getattr(item, "callspec", None) and item.callspec.params or {}
+        parameters = (getattr(item, "callspec", None) and item.callspec.params) or {}
         if "script" in parameters and "compare_each" in item.function.__code__.co_names:
             others = [str(value) for name, value in parameters.items() if name != "script"]
             name = "-".join([item.module.__name__, item.originalname, *others])

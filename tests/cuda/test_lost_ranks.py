@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fastdp
+from fastdp.parallel.wrapper import coordinator_of
 from tests.cuda.simulation import SIMULATED, configure, needs_simulation
 from tests.cuda.toolkit import needs_gpu
 from tests.network import NoNamespacesError, limited_link
@@ -76,7 +77,7 @@ def one_rank_fails(job):
     model, optimizer = job.start()
     train_until_blocked(job, model, optimizer)
     if job.rank == 1:
-        model._coordinator.layout.engine.fail("its own reason")
+        coordinator_of(model).plan.engine.fail("its own reason")
     else:
         with pytest.raises(fastdp.FastdpError, match="rank 1 failed: its own reason"):
             train_until_blocked(job, model, optimizer)

@@ -85,7 +85,7 @@ def test_a_gpu_that_waits_for_launches_is_host_bound(
     monkeypatch.setattr(recorder, "Timeline", lambda engine: GpuTimeline(torch.device("cuda", 0)))
     model, optimizer = loops.fused(loops.Model(launch))
     seen, head = [start], {"run": start["run"], "rank": 0}
-    watching = recorder.Recorder(model._coordinator, model.module, head, seen.append, Reading())
+    watching = recorder.Recorder(coordinator_of(model), model.module, head, seen.append, Reading())
     for _ in range(20):
         loops.step(model, optimizer)
     gpu.done = gpu.queued

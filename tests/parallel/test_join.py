@@ -11,7 +11,6 @@ from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-import fastdp
 from tests.twins import (
     SETTINGS,
     assert_close,

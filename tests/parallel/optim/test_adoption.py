@@ -12,7 +12,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import SGD, AdamW, NAdam, RMSprop, lr_scheduler
 
-import fastdp
 from tests.twins import SETTINGS, compare, compare_each, run_fused, saved_state, settings, weights
 
 

@@ -10,7 +10,16 @@ from torch import optim
 
 import fastdp
 from tests.parallel.optim.exact import cloned_state, exact_mlp
-from tests.twins import Job, Setting, assert_close, compare, compare_each, run_fused, settings, weights
+from tests.twins import (
+    Job,
+    Setting,
+    assert_close,
+    compare,
+    compare_each,
+    run_fused,
+    settings,
+    weights,
+)
 
 
 class ByHand:

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fastdp
+from fastdp.parallel.wrapper import coordinator_of
 from tests.ranks import run
 from tests.twins import SETTINGS, Job, assert_close, run_fused, settings, weights
 
@@ -77,7 +78,7 @@ def test_a_killed_rank_is_named(setting, victim, moment):
 def one_engine_fails(job):
     model, optimizer = job.start()
     if job.rank == 1:
-        model._coordinator.layout.engine.fail("its own reason")
+        coordinator_of(model).plan.engine.fail("its own reason")
     else:
         with pytest.raises(RuntimeError, match="rank 1 failed: its own reason"):
             job.train(model, optimizer, 1)
