@@ -28,6 +28,8 @@ _COMPRESSIONS = {
 # Shared memory has no cost per bucket, and a small one is packed while it is still in the cache.
 _SHARED_MEMORY_BUCKET_MB = 1
 _COLLECTIVE_BUCKET_MB = 25
+# A sharded gradient is held until its bucket leaves, and on CPUs small transfers cost little more.
+_SHARDED_GLOO_BUCKET_MB = 4
 
 
 def native_device(device: torch.device, peers: Peers) -> _C.Device:
@@ -85,7 +87,7 @@ class Backend:
         self.peers = peers
         self.device = device
         self.stream = torch_compat.stream_getter(device)
-        self._bucket_cap_mb = options.bucket_cap_mb
+        self._bucket_cap_mb, self._shards = options.bucket_cap_mb, options.shards
         self._link = _link(peers, device, purpose)
         self.native_device = self._link.device
         self.transport, *self._fallbacks = (
@@ -103,6 +105,8 @@ class Backend:
     @property
     def bucket_cap_bytes(self) -> int:
         default = _SHARED_MEMORY_BUCKET_MB if self.in_shared_memory else _COLLECTIVE_BUCKET_MB
+        if self._shards and self.transport == "gloo":
+            default = _SHARDED_GLOO_BUCKET_MB
         return min(int((self._bucket_cap_mb or default) * 2**20), 2**62)
 
     def follow_torch_threads(self) -> None:

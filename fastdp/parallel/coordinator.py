@@ -425,9 +425,9 @@ class Coordinator:
 
     def _give_update(self, optimizer: Optimizer, kind: Adoption) -> Update:
         backend = self.backend
-        return adopt_locally(
-            optimizer, self.options.master_weights, (self.device, backend.native_device)
-        )
+        # The outer one may work on the weights' own memory, as ZeroRedundancyOptimizer does.
+        has_masters = self.options.master_weights and kind is Adoption.OWN
+        return adopt_locally(optimizer, has_masters, (self.device, backend.native_device))
 
     def before_load(self, optimizer: Optimizer) -> None:
         """Local, for any optimizer of the process."""

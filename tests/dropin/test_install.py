@@ -1,7 +1,9 @@
 """`fastdp.install`: what it reaches, what it leaves to torch, and undoing it."""
 
+import collections
 import copy
 import io
+import logging
 import os
 import re
 import time
@@ -18,6 +20,7 @@ import fastdp
 from fastdp.monitor import diagnosis
 from fastdp.monitor.run import read_runs
 from tests.dropin.frameworks import regression_data, small_net
+from tests.programs import python
 from tests.ranks import run
 from tests.twins import assert_close, weights
 
@@ -63,7 +66,7 @@ def reaches_every_way_to_make_one(rank, world_size):
         lambda: Forwarding(small_net(), 2),
     ]
     expected = [train(make()) for make in makers]
-    constructor, variables = DDP.__init__, dict(os.environ)
+    patched, variables = DDP._ddp_init_helper, dict(os.environ)
     with fastdp.install(transport="gloo", bucket_cap_mb=2, timeout=timedelta(seconds=60)):
         for make, reference in zip(makers, expected, strict=True):
             assert_close(train(model := make()), reference)
@@ -78,7 +81,7 @@ def reaches_every_way_to_make_one(rank, world_size):
             train(inner := DDP(small_net()))
         assert inner.stats()["averages"] == 1
         assert DDP(small_net()).stats()["transport"] == "gloo"
-    assert DDP.__init__ is constructor and dict(os.environ) == variables
+    assert DDP._ddp_init_helper is patched and dict(os.environ) == variables
     assert type(DDP(small_net())) is DDP
     train(model)  # which is still fused
     assert model.stats()["fused_steps"] == 6
@@ -111,22 +114,75 @@ def falls_back(rank, world_size):
         torch.manual_seed(0)
         return DDP(nn.Embedding(8, 4, sparse=True))
 
+    said, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("fastdp").addHandler(handler)
     cases = [
-        (sparse, lambda: torch.randint(8, (4,)), "Embedding gets torch's .*sparse"),
+        (sparse, lambda: torch.randint(8, (4,)), "this Embedding.*sparse"),
         (lambda: Meddling(small_net()), lambda: torch.randn(4, 8), "Meddling relies on .*reducer"),
     ]
     for make, make_input, reason in cases:
         expected = train(make(), make_input)
-        with fastdp.install(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert_close(train(model := make(), make_input), expected, tolerance=0)
-        assert not isinstance(model, fastdp.DistributedDataParallel)
-        assert len(caught) == (rank == 0)
-        assert all(re.search(reason, str(warning.message)) for warning in caught)
+        with fastdp.install():
+            assert_close(train(model := make(), make_input), expected)
+        assert model.stats()["transport"] == "torch"
+        assert sum(bool(re.search(reason, line)) for line in said) == (rank == 0)
+        with fastdp.install(shard=True), pytest.raises(fastdp.FastdpError, match=reason):
+            make()
 
 
-def test_a_model_that_fastdp_cannot_take_gets_ddp_and_one_warning():
+def test_a_model_that_the_engine_cannot_take_gets_torchs_reducer_and_one_line():
     run(falls_back, 2)
+
+
+def wraps_unlike_models(rank, world_size):
+    """DDP compares only shapes."""
+    with fastdp.install(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = DDP(nn.Sequential(collections.OrderedDict({f"rank{rank}": nn.Linear(8, 2)})))
+    assert type(model) is DDP and len(caught) == (rank == 0)
+    return list(train(model))
+
+
+def test_ranks_that_only_ddp_accepts_get_ddp():
+    assert len(set(map(len, run(wraps_unlike_models, 2)))) == 1
+
+
+def under_another_librarys_patch(rank, world_size):
+    original = DDP.__init__
+
+    def patched(wrapper, net, **options):
+        original(wrapper, net, find_unused_parameters=True, **options)
+
+    DDP.__init__ = patched
+    with fastdp.install():
+        model = DDP(small_net())
+    assert model.find_unused_parameters and model.stats()["transport"] == "peer"
+
+
+def test_an_earlier_patch_of_the_constructor_still_runs():
+    run(under_another_librarys_patch, 2)
+
+
+RESUMES_BEFORE_THE_WRAP = """
+import sys, torch
+torch.distributed.init_process_group("gloo")
+net = torch.nn.Linear(4, 1, bias=False).bfloat16()
+torch.nn.init.ones_(net.weight)
+optimizer = torch.optim.SGD(net.parameters(), lr=2**-12)
+saved = optimizer.state_dict() | {"state": {0: {"master": torch.full((1, 4), 1 + 2**-10)}}}
+optimizer.load_state_dict(saved)
+model = torch.nn.parallel.DistributedDataParallel(net)
+model(torch.ones(4).bfloat16()).sum().backward()
+optimizer.step()
+master = optimizer.state[net.weight]["master"]
+assert torch.equal(master, torch.full((1, 4), 1 + 2**-10 - 2**-12)), master
+"""
+
+
+def test_masters_that_are_loaded_before_the_wrap_stay_exact(tmp_path):
+    (script := tmp_path / "train.py").write_text(RESUMES_BEFORE_THE_WRAP)
+    python("-m", "fastdp", "run", "--ranks", "2", script)
 
 
 def records_a_loop(rank, world_size, folder):
@@ -182,7 +238,7 @@ def test_a_bad_option_changes_nothing(options, message):
     with pytest.raises(fastdp.FastdpError, match=message):
         fastdp.install(**options)
     assert DDP.__init__ is constructor and dict(os.environ) == variables
-    assert not hasattr(constructor, "__wrapped__")  # nor did importing fastdp patch it
+    assert not hasattr(patched, "__wrapped__")  # nor did importing fastdp patch it
 
 
 def two_models_share_a_layer(rank, world_size):
@@ -190,15 +246,12 @@ def two_models_share_a_layer(rank, world_size):
         torch.manual_seed(0)
         shared = nn.Linear(8, 8)
         models = [Forwarding(nn.Sequential(shared, nn.Linear(8, n)), scale=n) for n in (2, 3)]
-        assert not any(isinstance(model, fastdp.DistributedDataParallel) for model in models)
         return [train(model) for model in models]
 
     expected = in_turn()
-    with fastdp.install(), warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+    with fastdp.install():
         assert_close(in_turn(), expected)
-    assert sum("shares a parameter" in str(w.message) for w in said) == (rank == 0)
 
 
-def test_models_that_share_a_layer_both_get_torchs_ddp():
+def test_models_that_share_a_layer_both_average_it():
     run(two_models_share_a_layer, 2)

@@ -7,6 +7,7 @@ from fastdp.monitor import diagnosis, recorder, records
 from fastdp.monitor.nvml import GpuSampler
 from fastdp.monitor.run import runs_in
 from fastdp.monitor.timeline import GpuTimeline
+from fastdp.parallel.wrapper import coordinator_of
 from tests.gpu_mocks import Cuda, mock_nvml
 from tests.monitor import loops
 

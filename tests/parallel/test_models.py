@@ -391,7 +391,7 @@ def test_trains_correctly_where_ddp_does_not(setting, script):
 def unwrapped_module_is_refused(job):
     model, optimizer = job.start()
     before = weights(model)
-    with pytest.raises(fastdp.FastdpError, match="not averaged.*Call the wrapper"):
+    with pytest.raises(fastdp.FastdpError, match=r"not averaged.*Call the wrapper"):
         job.train(model.module, optimizer, 1)
     assert_close(weights(model), before, tolerance=0)
 

@@ -61,11 +61,25 @@ class AveragingCoordinator(Coordinator):
     def hand_over(self, reason: str) -> None:
         raise InputError(f"averaging cannot be used with this model, because {reason}.")
 
+    def _note_structure(self) -> None:
+        super()._note_structure()
+        self._names = set(shared_parameters(self.module))
+
+    def before_forward(self, synchronises: bool, is_compiled: bool) -> None:
+        """Collective if the model has new parameters, which start from rank 0's."""
+        super().before_forward(synchronises, is_compiled)
+        if torch.is_grad_enabled() and self._structure.changed():
+            parameters = shared_parameters(self.module)
+            self._broadcast([p for name, p in parameters.items() if name not in self._names])
+            self._note_structure()
+
     def _give_update(self, optimizer: Optimizer, kind: Adoption) -> Update:
         update = super()._give_update(optimizer, kind)
         if kind is Adoption.OWN:
             # With this set, a GradScaler calls `step` even after an overflow, and shows itself.
             update.replace(torch_compat.HANDLES_GRAD_SCALER, True)
+            # The script needs no wrapper for its passes, and may keep only the optimizer.
+            update.replace("_fastdp_averaging", self)
             if not self._period_of(optimizer):
                 self._periods.append(_Period(len(self._periods), weakref.ref(optimizer)))
                 self._shared(self._periods[-1:])

@@ -167,7 +167,7 @@ def small_updates(job):
 
 @unsharded
 def test_masters_are_what_is_averaged(setting):
-    run_fused(small_updates, setting)
+    run_fused(small_updates, setting, master_weights=True)
 
 
 class Twice(torch.optim.SGD):

@@ -169,7 +169,10 @@ def test_optimizers_that_cannot_use_masters_train_as_under_torch(job, kind, capl
     plain, inputs = job.mlp().bfloat16(), job.randn(5, 8).bfloat16()
     net = copy.deepcopy(plain)
     optimizer = kind(net)
-    for model, stepped in (plain, kind(plain)), (fastdp.fuse(net, optimizer, master_weights=True), optimizer):
+    for model, stepped in (
+        (plain, kind(plain)),
+        (fastdp.fuse(net, optimizer, master_weights=True), optimizer),
+    ):
         for _ in range(3):
             model(inputs).square().mean().backward()
             stepped.step()

@@ -157,6 +157,7 @@ def mixed_precision(job, kernels=None):
         options = {"lr": 0.01} | options | {"fused": None}
         net = GivenGradients(5, MIXED).to(job.device)
         optimizer = optimizer_class(net.parameters(), **options)
+        job.options["master_weights"] = True
         model = job.wrap(net, optimizer)
         masters = [p.detach().float().clone() for p in net.parameters()]
         reference = optimizer_class(masters, **options)
