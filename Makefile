@@ -83,6 +83,7 @@ bench: .venv/has-all
 	build/bench/bench_update
 	build/bench/bench_step --max-kib 262144
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed --transport gloo mlp transformer many-small resnet18
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scaling
 

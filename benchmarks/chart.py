@@ -4,6 +4,7 @@ from fastdp.bench.race import Times
 
 STYLES = {
     "fastdp": ("fastdp", "#0b62c4"),
+    "sharded": ("fastdp, shard=True", "#5aa2f0"),
     "ddp": ("DDP, tuned", "#5f6b7a"),
     "zero": ("ZeroRedundancyOptimizer", "#939dab"),
     "fsdp2": ("FSDP2", "#c3c9d2"),
@@ -13,7 +14,7 @@ STYLES = {
 def draw(results: dict[str, dict[str, Times]], path: str) -> None:
     from matplotlib.figure import Figure  # only charts need it
 
-    figure = Figure(figsize=(9.5, 2.3), dpi=150, layout="constrained")
+    figure = Figure(figsize=(9.5, 2.6), dpi=150, layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, (model, times) in zip(panels, results.items(), strict=True):
         names = [name for name in STYLES if name in times]

@@ -28,8 +28,9 @@ Row = dict[str, Any]
 
 _TRANSPORTS = {"cpu": ("peer", "gloo"), "cuda": ("nccl", "peer")}
 _SCHEDULES: tuple[Options, ...] = (
-    {"shard": False},
-    {"shard": False, "overlap": "none"},
+    {},
+    {"overlap": "none"},
+    {"overlap": "reduce"},
     {"shard": True},
     {"overlap": "forward"},
 )

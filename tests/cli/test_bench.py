@@ -102,11 +102,7 @@ def test_tuning_races_each_schedule_once_and_sets_the_conditional_ones_apart(net
     assert status == 0 and other[:2] == (0, ""), error
     result = json.loads(output)
     rows = result["schedules"]
-    assert [row["options"] for row in rows[:3]] == [
-        {},
-        {"shard": False},
-        {"shard": False, "overlap": "none"},
-    ]
+    assert [row["options"] for row in rows[:3]] == [{}, {"overlap": "reduce"}, {"shard": True}]
     assert {"transport": "gloo", "overlap": "forward"} in [row["options"] for row in rows]
     assert rows[0]["gain"] == 1 and rows[0]["held_bytes"] > 0
     for row in rows:
@@ -116,7 +112,9 @@ def test_tuning_races_each_schedule_once_and_sets_the_conditional_ones_apart(net
     rows[-1]["gain"], rows[1]["gain"], result["best"] = 9, 1.5, 1
     plain, conditional, verdict = tune.table(result).split("\n\n")[1:]
     assert "compress" not in plain and 'compress="bf16"  [changes the numbers' in conditional
-    assert "1.50x" in verdict and verdict.endswith("= fastdp.fuse(model, optimizer, shard=False)")
+    assert "1.50x" in verdict and verdict.endswith(
+        '= fastdp.fuse(model, optimizer, overlap="reduce")'
+    )
 
 
 def ddp_that_does_not_average():

@@ -140,8 +140,15 @@ def test_chosen_gpus_are_numbered_among_the_visible_ones(monkeypatch):
     assert run._device_variables(chosen) == {"CUDA_VISIBLE_DEVICES": "6,GPU-b"}
 
 
-def test_import_caffe_gives_ours(tmp_path):
-    (tmp_path / "caffe.py").write_text("raise ImportError('this one is hidden')")
+@pytest.mark.parametrize(
+    ("has_its_own", "flags", "expected"),
+    [(False, [], "fastdp.caffe"), (True, [], "caffe"), (True, ["--caffe"], "fastdp.caffe")],
+)
+def test_import_caffe_gives_ours_unless_there_is_another(tmp_path, has_its_own, flags, expected):
+    (tmp_path / "caffe").mkdir()  # as a checkout of Caffe is, which is no package
+    if has_its_own:
+        (tmp_path / "caffe" / "__init__.py").touch()
     (script := tmp_path / "script.py").write_text("import caffe; print(caffe.__name__)")
-    result = python(*RUN, script)
-    assert (result.stdout, "fastdp: warning" in result.stderr) == ("fastdp.caffe\n", False)
+    result = python(*RUN, *flags, script)
+    assert result.stdout == f"{expected}\n"
+    assert ("fastdp was not used" in result.stderr) == (expected == "caffe")

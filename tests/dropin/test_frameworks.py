@@ -94,5 +94,5 @@ def test_an_unchanged_script_under_the_command(framework, tmp_path):
     expected, _, _ = torch.load(tmp_path / "ddp" / "outcome.pt")
     weights, steps, stats = torch.load(tmp_path / "fastdp" / "outcome.pt")
     assert_close(weights, expected)
-    assert stats["fused_steps"] == steps and stats["shard"]
+    assert stats["fused_steps"] == steps and not stats["shard"]
     assert "Bottleneck" in python("-m", "fastdp", "diagnose", tmp_path / "run").stdout

@@ -234,10 +234,10 @@ def test_run_dir_times_the_loader_and_the_evaluation_of_a_plain_loop(tmp_path):
     ],
 )
 def test_a_bad_option_changes_nothing(options, message):
-    constructor, variables = DDP.__init__, dict(os.environ)
+    patched, variables = DDP._ddp_init_helper, dict(os.environ)
     with pytest.raises(fastdp.FastdpError, match=message):
         fastdp.install(**options)
-    assert DDP.__init__ is constructor and dict(os.environ) == variables
+    assert DDP._ddp_init_helper is patched and dict(os.environ) == variables
     assert not hasattr(patched, "__wrapped__")  # nor did importing fastdp patch it
 
 
