@@ -114,8 +114,10 @@ class TrainNetFile(TrainNet, Net):
         self._passes_left = 0
 
     def _loss(self, model: nn.Module, batch: Any) -> Any:
-        if batch is DIFFS or not self._passes_left:
+        if batch is DIFFS:
             return super()._loss(model, batch)
+        if not self._passes_left:
+            return {"loss": 0.0} | super()._loss(model, batch)  # the net may have none
         self._passes_left -= 1
         self._passes.forward(range(len(self.layers)), batch)
         loss, sent = self._passes.loss(), Sent()

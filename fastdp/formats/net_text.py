@@ -80,6 +80,8 @@ class _Reader:
         self._with_schema = set(types.built_in) - set(types.registered)
         names = (*types.built_in, *types.registered)
         self._old_types = {_folded(x): x for x in names} | {"SOFTMAXLOSS": "SoftmaxWithLoss"}
+        for name, number in dialects.text()["V1LayerParameter"].LayerType.items():
+            self._old_types[str(number)] = self._old_types.get(_folded(name), name)
 
     def block(self, kind: str, fields: list[Field], **options: str) -> Block:
         message = dialects.text()[kind]()

@@ -19,6 +19,7 @@ from tests.netfile.test_recorded import differences
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
+@pytest.mark.cuda_core
 def test_apply_update_after_passes_by_hand_equals_step(mode):
     more = "iter_size: 2 clip_gradients: 0.5"
     expected = scripts.trained(scripts.solver_of(caffe.get_solver, more=more), 4)
@@ -48,6 +49,16 @@ def test_a_net_without_a_loss_is_trained_through_its_diffs(mode):
     assert bias.diff.tolist() == [4] * 6
 
 
+def test_solve_with_the_diffs_of_a_script_in_place_of_a_loss(capsys):
+    net = ["force_backward: true", *scripts.NET[:2]]
+    solver = scripts.solver_of(caffe.get_solver, net, "max_iter: 1 display: 1")
+    before = solver.net.params["h"][1].data.copy()
+    solver.net.blobs["h"].diff[...] = 1
+    solver.solve()
+    assert solver.net.params["h"][1].data == pytest.approx(before - 0.1 * (4 + 0.01 * before))
+    assert "Iteration 1, loss = 0" in capsys.readouterr().err
+
+
 def test_a_solver_starts_from_its_files_weights_and_lends_them():
     scripts.solver_of(caffe.get_solver).net.save_hdf5("w")
     Path("s").write_text(f'net: "script.prototxt" weights: "w" {scripts.RULE}')
@@ -58,6 +69,7 @@ def test_a_solver_starts_from_its_files_weights_and_lends_them():
     assert trace.weights_of(net) == trace.weights_of(solver.net)
 
 
+@pytest.mark.cuda_core
 def test_an_array_follows_its_net_to_the_modes_device(mode, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(caffe.process.settings, "on_gpu", False)

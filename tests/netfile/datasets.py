@@ -1,16 +1,18 @@
 """Writes small data sets in Caffe's formats. The same seed gives the same values."""
 
+import importlib.util
 import shutil
 
 import cv2
 import h5py
 import lmdb
 import numpy as np
-import plyvel
 
 from fastdp.formats import schema
 
 CAFFE = schema.classes(schema.descriptor())
+# The extra `caffe` has plyvel only where that has wheels.
+HAS_LEVELDB = importlib.util.find_spec("plyvel") is not None
 WINDOWS = {"inside": ("2 3 6 10", "1 1 3 2"), "edge": ("0 0 7 4", "5 2 8 13")}
 
 
@@ -40,6 +42,8 @@ def write_lmdb(path, images, labels, encoded=False):
 
 
 def write_leveldb(path, images, labels):
+    import plyvel
+
     with plyvel.DB(str(path), create_if_missing=True) as db:
         for index, (image, label) in enumerate(zip(images, labels, strict=True)):
             db.put(b"%08d" % index, datum(image, int(label)))
@@ -77,7 +81,8 @@ def write_all(folder):
         x, y = random.randn(rows, 2, 3), random.randint(4, size=rows)
         write_hdf5(folder / name, x=x, label=y, target=random.randn(rows, 2).astype(np.float32))
     (folder / "files.txt").write_text("a.h5\nb.h5\n")
-    write_leveldb(folder / "leveldb", images, labels)
+    if HAS_LEVELDB:
+        write_leveldb(folder / "leveldb", images, labels)
     write_blob(folder / "mean_9.binaryproto", 100 + 50 * random.rand(1, 3, 9, 9))
     for name, boxes in WINDOWS.items():
         lines = "# 0", "plain.png", "3 14 9", "2", f"2 0.8 {boxes[0]}", f"3 0.1 {boxes[1]}"

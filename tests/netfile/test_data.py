@@ -18,7 +18,6 @@ IMAGES = 'source: "images.txt" root_folder: "images/" new_height: 4 new_width: 4
 SOURCES = {
     "lmdb": lambda size: data("x label", "raw", batch=size),
     "encoded": lambda size: data("x label", "encoded", batch=size),
-    "leveldb": lambda size: data("x label", "leveldb", batch=size),
     "images": lambda size: layer(
         "ImageData", "", "x label", f"{IMAGES} shuffle: true rand_skip: 4 batch_size: {size}"
     ),
@@ -26,6 +25,9 @@ SOURCES = {
         "HDF5Data", "", "x label", f'source: "files.txt" shuffle: true batch_size: {size}'
     ),
 }
+if datasets.HAS_LEVELDB:
+    SOURCES["leveldb"] = lambda size: data("x label", "leveldb", batch=size)
+needs_leveldb = pytest.mark.skipif(not datasets.HAS_LEVELDB, reason="needs plyvel")
 
 
 @pytest.fixture(autouse=True)
@@ -161,19 +163,21 @@ SMALL, LARGE = (datasets.datum(np.ones((1, n, n), np.uint8), 0) for n in (2, 3))
     [
         ("lmdb", lambda: shutil.rmtree("raw"), '"raw" does not exist. Tried /'),
         ("lmdb", lambda: os.remove("raw/data.mdb"), "raw is no LMDB database"),
-        (
+        pytest.param(
             "lmdb",
             lambda: os.rename("raw/data.mdb", "raw/CURRENT"),
             "cannot read the database .*raw: .*CURRENT",
+            marks=needs_leveldb,
         ),
         ("lmdb", write("raw/data.mdb", b"x" * 9000), "cannot read the database .*raw"),
         ("lmdb", write("raw/data.mdb", b""), "cannot read the database .*raw"),
         ("lmdb", lambda: os.truncate("raw/data.mdb", 8192), "cut short"),
         ("lmdb", zero_the_tail, "its data.mdb ends in zeros"),
-        (
+        pytest.param(
             "leveldb",
             lambda: os.truncate(next(Path("leveldb").glob("*.ldb")), 99),
             "cannot read the",
+            marks=needs_leveldb,
         ),
         ("lmdb", records(), "raw is empty"),
         ("lmdb", records(SMALL, b"\xff\xff"), 'record "00000001" of .*raw is damaged'),
@@ -254,6 +258,7 @@ def test_a_transform_that_does_not_fit(transform, cause):
         batches(data("x", "raw", transform))
 
 
+@needs_leveldb
 def test_a_leveldb_is_left_as_it_is():
     def content():
         return {path.name: path.read_bytes() for path in Path("leveldb").iterdir()}

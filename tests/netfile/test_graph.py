@@ -298,6 +298,11 @@ def test_a_registered_data_layer_loses_no_batch(monkeypatch):
     assert outputs["x"][0, 0] == 10 and outputs["label"].dtype == torch.float32
 
 
+def test_the_old_form_may_give_a_type_by_its_number():
+    net = load(inputs(x=(2,)), 'layers { name: "y" type: 18 bottom: "x" top: "y" }')
+    assert net.y.spec.type == "ReLU"
+
+
 def test_a_forks_hints_about_speed_get_one_warning():
     hints = "num_output: 1 kernel_size: 1 engine: MKL2017 cudnn_convolution_algo_seeker: FINDEX"
     lines = "default_forward_type: FLOAT16 mem_param { optimize_train: true }", X

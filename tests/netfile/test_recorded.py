@@ -36,6 +36,8 @@ def differences(ours, theirs):
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_a_net_gives_caffes_numbers(name, in_data_folder, mode):
+    if name == "first_form":
+        pytest.importorskip("plyvel")
     ours = trace.trace(caffe, cases.write(in_data_folder, name))
     assert not (found := differences(ours, recorded(name))), "\n".join(found)
 
@@ -72,6 +74,7 @@ def test_snapshots_hold_what_caffes_hold_and_caffe_went_on_from_them(tmp_path, m
 
 
 def test_the_tools_write_what_caffes_write(data_folder, tmp_path, monkeypatch):
+    pytest.importorskip("plyvel")
     monkeypatch.chdir(shutil.copytree(data_folder, tmp_path / "project"))
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     assert converted(lambda *words: cli.main(words)) == recorded("converted")

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -104,7 +105,9 @@ def write_for_caffe(
     layers, slots = caffe_layers.layers_of(graph), graph.keyed_slots()
     # Caffe has a history for every blob, also for those that it does not train.
     history = [
-        snapshot.history.get(key, {}).get(name, torch.zeros(slot.shape)).float().cpu().numpy()
+        snapshot.history[key][name].detach().float().cpu().numpy()
+        if name in snapshot.history.get(key, ())
+        else np.zeros(slot.shape, np.float32)
         for name in history_names
         for slot, key in slots.items()
     ]
