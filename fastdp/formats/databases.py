@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing.util
 import os
 import shutil
 import subprocess
@@ -135,7 +136,8 @@ class _LevelDB(Database):
         with self._reading():
             folder = tempfile.mkdtemp(prefix="fastdp-leveldb-")
             opened: list[Any] = []
-            weakref.finalize(self, _remove, folder, opened, os.getpid())
+            # Unlike weakref.finalize, this also runs when a forked rank ends.
+            multiprocessing.util.Finalize(self, _remove, (folder, opened), exitpriority=0)
             for file in path.absolute().iterdir():
                 if file.suffix in (".ldb", ".sst"):
                     os.symlink(file, Path(folder, file.name))
@@ -157,11 +159,10 @@ class _LevelDB(Database):
         return self._cursor.item()  # type: ignore[no-any-return]
 
 
-def _remove(folder: str, opened: list[Any], owner: int) -> None:
-    if os.getpid() == owner:  # a fork leaves it to its parent
-        for each in reversed(opened):  # a cursor that outlives its database crashes the process
-            each.close()
-        shutil.rmtree(folder, ignore_errors=True)
+def _remove(folder: str, opened: list[Any]) -> None:
+    for each in reversed(opened):  # a cursor that outlives its database crashes the process
+        each.close()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def read(path: Path) -> Database:
