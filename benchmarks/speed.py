@@ -50,7 +50,7 @@ def passes_alone(load: Workload) -> Contender:
 class Case:
     load: Callable[[], Workload]
     turn: Callable[[Contender, Any], race.Turn]
-    # Of the speed-up over "ddp", which for one rank is the plain optimizer: by default, and sharded.
+    # Of the speed-up over "ddp", by default and sharded. On one rank "ddp" is the plain optimizer.
     targets: tuple[float, float] = (1, 1)
     ranks: int = 2
     more_steps: float = 1  # a factor, for short and for long ones
