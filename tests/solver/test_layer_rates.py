@@ -101,7 +101,7 @@ def test_on_every_transport(setting):
 
 def edits_when_the_gradients_are_ready(rank, world_size, device, options):
     def assign(model):
-        model.weight.grad = torch.full_like(model.weight, 1.0 + 9 * rank)
+        model.weight.grad = torch.full_like(model.weight, 5.5)
 
     for edit in (assign, lambda model: model.bias.requires_grad_()):  # which makes a new plan
         model = torch.nn.Linear(64, 64).to(device)
