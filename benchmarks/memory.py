@@ -1,98 +1,246 @@
-"""Peak memory per rank for the `mlp` on two CPU ranks: fastdp against tuned DDP.
+"""Peak memory per rank while training, saving and resuming: fastdp beside DDP, ZeRO and FSDP2.
 
-    python -m benchmarks.memory
+    python -m benchmarks.memory [--ranks 2 4 8] [--device cuda]
 
-Each trains in new processes. This one samples their proportional set size (PSS), which splits a
-shared page among those that map it, from before the model is built until after the last step.
+The model has 24 equal layers, and each step clips its gradients. Rank 0 saves with torch.save,
+except where a row says "dcp". New processes then resume, each loading all of that file and keeping
+what it has loaded, as most scripts do.
+
+On a CPU a peak is the kernel's high-water mark of the resident set, less what the process had
+before the model and less the pages of files. A shared page is split among those that map it. On a
+GPU it is the peak of torch's allocator plus fastdp's own buffers; NCCL's are not counted.
 """
 
+import argparse
 import multiprocessing
-import os
 import re
 import statistics
-import threading
-import time
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 import fastdp
-from fastdp.bench.contenders import Contender
-from fastdp.bench.models import MODELS
+from fastdp.bench.models import stack
 
-RANKS, STEPS, ROUNDS, TARGET = 2, 12, 3, 0.85
-# fuse's options. Those for Gloo show what deferring the gather costs.
-FUSED: dict[str, dict[str, Any]] = {
-    "fastdp": {},
-    "gloo, sharded": {"transport": "gloo", "shard": True},
-    "gloo, forward": {"transport": "gloo", "overlap": "forward"},
+LAYERS = 24
+PHASES = "first steps", "training", "saving", "resuming"
+# Of the peak while training, over tuned DDP's, by the number of ranks.
+SHARDING_TARGETS = {2: 0.68, 4: 0.50, 8: 0.40}
+# Once for all ranks of all rows.
+PRELOADED = [
+    *("fastdp.bench.models", "fastdp.parallel.wrapper", "torch._dynamo", "torch.distributed.fsdp"),
+    *("torch.distributed.checkpoint.state_dict", "torch.distributed.optim"),
+]
+AS_VIEWS = {"gradient_as_bucket_view": True}
+
+
+@dataclass(frozen=True)
+class Row:
+    engine: str
+    options: dict[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    optimizer: str = "AdamW"
+    saves_pieces: bool = False
+
+
+TUNED = {
+    "DDP, tuned": Row("ddp", AS_VIEWS),
+    "fastdp": Row("fastdp", AS_VIEWS),
+    "shard=True": Row("fastdp", {"shard": True}),
+    "shard=True, dcp": Row("fastdp", {"shard": True}, saves_pieces=True),
+    "ZeRO": Row("zero", AS_VIEWS),
+    "FSDP2, dcp": Row("fsdp2", saves_pieces=True),
+}
+# Each beside DDP with the same arguments, on the fewest ranks.
+DEFAULTS = {
+    "fp32": Row("fastdp"),
+    "bf16": Row("fastdp", dtype=torch.bfloat16),
+    "NAdam": Row("fastdp", optimizer="NAdam"),
 }
 
 
-def pss_mib(process: int) -> float:
-    found = re.search(r"^Pss: +(\d+)", Path(f"/proc/{process}/smaps_rollup").read_text(), re.M)
-    return int(found[1]) / 1024
+def kib(file: str) -> dict[str, int]:
+    lines = re.findall(r"^(\w+):\s+(\d+) kB", Path("/proc/self", file).read_text(), re.M)
+    return {name: int(number) for name, number in lines}
 
 
-def train(rank: int, _: int, engine: str, reports: Any, meeting: Any) -> None:
-    torch.optim.AdamW([torch.zeros(1)])  # its first use imports torch._dynamo
-    dist.barrier()
-    reports.put(os.getpid())
-    meeting.wait(60)
-    meeting.wait(60)  # the baseline has been taken
-    # Not the bench's contenders, which would keep a second copy of the model.
-    model = MODELS["mlp"].build()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=engine == "DDP" or None)
-    if engine == "DDP":
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+class Meter:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.before = device, 0.0
+        self.peak_mib(None)
+        self.before = self.peak_mib(None)
+
+    def peak_mib(self, model: nn.Module | None) -> float:
+        """Since the last call. Collective."""
+        dist.barrier()
+        if self.device.type == "cuda":
+            ours = model.stats()["bucket_bytes"] if hasattr(model, "stats") else 0
+            peak = (torch.cuda.max_memory_allocated() + ours) / 2**20
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            status = kib("status")
+            private = status["VmHWM"] - status["RssFile"] - status["RssShmem"]
+            peak = (private + kib("smaps_rollup")["Pss_Shmem"]) / 1024
+            Path("/proc/self/clear_refs").write_text("5")
+        dist.barrier()
+        return peak - self.before
+
+
+def build(row: Row, width: int, device: torch.device) -> tuple[nn.Module, Optimizer]:
+    model, kind = stack(LAYERS, width).to(device, row.dtype), getattr(torch.optim, row.optimizer)
+    settings = {"lr": 1e-6} | ({"fused": True} if row.optimizer == "AdamW" else {})
+    if row.engine == "fsdp2":
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for module in (*list(model)[::2], model):
+            fully_shard(module, mesh=mesh)
     else:
-        model = fastdp.fuse(model, optimizer, **FUSED[engine])
-    for _ in range(STEPS):
-        Contender(model, optimizer).train(MODELS["mlp"].batch(16))
-    if engine == "DDP":
-        state = sum(t.nbytes for entry in optimizer.state.values() for t in entry.values())
+        wrap = fastdp.fuse if row.engine == "fastdp" else DistributedDataParallel
+        model = wrap(model, **row.options)
+    if row.engine == "zero":
+        return model, ZeroRedundancyOptimizer(model.parameters(), kind, **settings)
+    return model, kind(model.parameters(), **settings)
+
+
+def train(model: nn.Module, optimizer: Optimizer, width: int, steps: int) -> None:
+    first = next(model.parameters())
+    batch = torch.randn(2, 2, width, device=first.device, dtype=first.dtype).unbind()
+    for _ in range(steps):
+        model(batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def save(row: Row, model: nn.Module, optimizer: Optimizer, path: Path) -> None:
+    if row.saves_pieces:
+        dcp.save(pieces(model, optimizer), checkpoint_id=path)
+        return
+    if row.engine == "zero":
+        optimizer.consolidate_state_dict()
+    if dist.get_rank() == 0:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+
+
+def load(row: Row, model: nn.Module, optimizer: Optimizer, path: Path) -> dict[str, Any]:
+    if row.saves_pieces:
+        dcp.load(parts := pieces(model, optimizer), checkpoint_id=path)
+        set_state_dict(
+            model, optimizer, model_state_dict=parts["model"], optim_state_dict=parts["optimizer"]
+        )
     else:
-        state = model.stats()["sharded_state_bytes"]
-    reports.put(state)
-    meeting.wait(60)
+        parts = torch.load(path, "cpu")
+        model.load_state_dict(parts["model"])
+        optimizer.load_state_dict(parts["optimizer"])
+    return parts
 
 
-def measure(engine: str) -> tuple[float, float]:
-    """In MiB a rank: the peak over the bare import, and the optimizer's state."""
-    context = multiprocessing.get_context("spawn")
-    reports, meeting = context.Queue(), context.Barrier(RANKS + 1)
-    options = {"fn": train, "args": (engine, reports, meeting), "devices": ["cpu"] * RANKS}
-    launcher = threading.Thread(target=fastdp.spawn, kwargs=options)
-    launcher.start()
-    processes = [reports.get(timeout=120) for _ in range(RANKS)]
-    meeting.wait(60)
-    peak = bare = sum(map(pss_mib, processes))
-    meeting.wait(60)
-    deadline = time.monotonic() + 300
-    while reports.empty() and time.monotonic() < deadline:
-        peak = max(peak, sum(map(pss_mib, processes)))
-    state = max(reports.get(timeout=60) for _ in range(RANKS))
-    meeting.wait(60)
-    launcher.join()
-    return (peak - bare) / RANKS, state / 2**20
+def pieces(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def first_run(row: Row, width: int, meter: Meter, path: Path) -> list[float]:
+    model, optimizer = build(row, width, meter.device)
+    peaks = []
+    for steps in (2, 2):  # DDP builds its buckets again in its second step
+        train(model, optimizer, width, steps)
+        peaks.append(meter.peak_mib(model))
+    save(row, model, optimizer, path)
+    return [*peaks, meter.peak_mib(model)]
+
+
+def resumed_run(row: Row, width: int, meter: Meter, path: Path) -> list[float]:
+    model, optimizer = build(row, width, meter.device)
+    checkpoint = load(row, model, optimizer, path)
+    train(model, optimizer, width, 2)
+    peak = meter.peak_mib(model)
+    del checkpoint
+    return [peak]
+
+
+def on_a_rank(
+    rank: int, ranks: int, run: Callable[..., list[float]], row: Row, args: Any, folder: Path
+) -> list[float]:
+    torch.set_num_threads(1)
+    device = torch.device("cpu")
+    if args.device == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    store = dist.FileStore(str(folder / run.__name__), ranks)
+    backend = "cpu:gloo,cuda:nccl" if args.device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    if args.bucket_cap_mb and row.engine != "fsdp2":
+        row = replace(row, options=row.options | {"bucket_cap_mb": args.bucket_cap_mb})
+    return run(row, args.width, Meter(device), folder / "checkpoint")
+
+
+def measure(row: Row, ranks: int, args: argparse.Namespace) -> list[list[float]]:
+    """By phase, each rank's peak in MiB."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    peaks: list[list[float]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for run in (first_run, resumed_run):
+            with ProcessPoolExecutor(ranks, context) as pool:
+                rest = ranks, run, row, args, Path(folder)
+                jobs = [pool.submit(on_a_rank, rank, *rest) for rank in range(ranks)]
+                peaks += map(list, zip(*(job.result() for job in jobs), strict=True))
+    return peaks
+
+
+def table(title: str, rows: dict[str, Row], ranks: int, args: Any) -> dict[str, list[float]]:
+    """Prints the mean over the ranks, and its ratio to the first row's. Returns those ratios."""
+    print(f"\n{title:22}{''.join(f'{phase:>14}' for phase in PHASES)}{'rank 0 saving':>15}")
+    results, first = {}, None
+    for name, row in rows.items():
+        peaks = measure(row, ranks, args)
+        means = [*map(statistics.mean, peaks), peaks[PHASES.index("saving")][0]]
+        first = first or means
+        results[name] = [ours / theirs for ours, theirs in zip(means, first, strict=True)]
+        cells = (
+            f"{mib:7.0f} ({ratio:.2f})" for mib, ratio in zip(means, results[name], strict=True)
+        )
+        print(f"{name:22}{''.join(cells)}", flush=True)
+    return results
+
+
+def verdict(claim: str, holds: bool) -> None:
+    print(f"{claim}: {'met' if holds else 'MISSED'}")
 
 
 def main() -> None:
-    rounds = [{engine: measure(engine) for engine in ("DDP", *FUSED)} for _ in range(ROUNDS)]
-    results = {
-        engine: [statistics.median(row[engine][column] for row in rounds) for column in (0, 1)]
-        for engine in rounds[0]
-    }
-    print(f"{'MiB a rank':16}{'peak':>16}{'optimizer state':>18}   (medians of {ROUNDS})")
-    ddp_peak, ddp_state = results["DDP"]
-    for engine, (peak, state) in results.items():
-        print(
-            f"{engine:16}{peak:9.0f} ({peak / ddp_peak:.2f}){state:11.0f} ({state / ddp_state:.2f})"
-        )
-    print(f"target {TARGET} {'met' if results['fastdp'][0] <= TARGET * ddp_peak else 'MISSED'}")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=list(SHARDING_TARGETS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--bucket-cap-mb", type=float, help="for every row that has buckets")
+    parser.add_argument("--rows", nargs="+", choices=[*TUNED, *DEFAULTS], metavar="ROW")
+    args = parser.parse_args()
+    wanted = {"DDP, tuned", *(args.rows or [*TUNED, *DEFAULTS])}
+    print(f"MiB a rank. The weights take {LAYERS * args.width**2 * 4 / 2**20:.0f} in fp32.")
+    for ranks in args.ranks if len(wanted & TUNED.keys()) > 1 else ():
+        rows = {name: row for name, row in TUNED.items() if name in wanted}
+        if ratios := table(f"{ranks} ranks", rows, ranks, args).get("shard=True"):
+            if target := SHARDING_TARGETS.get(ranks):
+                verdict(f"shard=True trains in {target:.2f} of DDP's", ratios[1] <= target)
+            verdict("and saves and resumes below DDP's", max(ratios[2:4]) < 1)
+    for name, row in DEFAULTS.items():
+        if name in wanted:
+            rows = {"DDP": replace(row, engine="ddp"), "fastdp": row}
+            ratios = table(f"{name}, no options", rows, min(args.ranks), args)["fastdp"]
+            verdict("at most DDP's", max(ratios) <= 1)
 
 
 if __name__ == "__main__":

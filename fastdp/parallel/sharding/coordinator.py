@@ -24,6 +24,7 @@ from fastdp.parallel.sharding.fused import ShardedUpdate
 from fastdp.parallel.sharding.model import ShardedModel
 from fastdp.parallel.sharding.owners import SplitUpdate
 from fastdp.parallel.sharding.plan import ShardedPlan, Split
+from fastdp.parallel.sharding.saving import ShardedSaving
 from fastdp.parallel.sharding.steps import early_update_error
 from fastdp.parallel.update.adoption import remove_local_update
 from fastdp.parallel.update.base import Update, parameters_of, update_of
@@ -113,7 +114,7 @@ class ShardedCoordinator(ShardedModel):
     def _give_update(self, optimizer: Optimizer, kind: Adoption) -> Update:
         """Local, so that inside join() it may happen on some ranks only."""
         earlier = update_of(optimizer)
-        if isinstance(earlier, ShardedUpdate | SplitUpdate):
+        if isinstance(earlier, ShardedSaving):
             return earlier
         self.holders.add(optimizer)
         has_masters = remove_local_update(optimizer) | self.options.master_weights
@@ -132,7 +133,12 @@ class ShardedCoordinator(ShardedModel):
 
     def before_load(self, optimizer: Optimizer) -> None:
         is_ours = any(map(self.shards, parameters_of(optimizer)))
-        if is_ours and torch_compat.has_step_hooks(optimizer) and rule_for(optimizer):
+        can_split = self.options.shard == "all" and cost_of_a_tensor(optimizer)
+        if (
+            is_ours
+            and torch_compat.has_step_hooks(optimizer)
+            and (rule_for(optimizer) or can_split)
+        ):
             self._give_update(optimizer, Adoption.OWN)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -158,13 +164,13 @@ class ShardedCoordinator(ShardedModel):
     def _splits_wanted_by(self, update: Update) -> Iterator[tuple[int, Split | None]]:
         optimizer, name = update.optimizer, type(update.optimizer).__name__
         cost, parameters = cost_of_a_tensor(optimizer), parameters_of(optimizer)
-        if isinstance(update, ShardedUpdate | SplitUpdate) and update.model is self:
+        if isinstance(update, ShardedSaving) and update.model is self:
             update.number = update.number or next(self._numbers)
             if isinstance(update, ShardedUpdate):
                 return ((id(p), Split()) for p in parameters)
             assert cost is not None
             return ((id(p), Split(update.number, cost(p))) for p in parameters)
-        if isinstance(update, ShardedUpdate | SplitUpdate):
+        if isinstance(update, ShardedSaving):
             advice = "It is sharded with another model. Wrap one module that holds both."
         elif cost:
             advice = 'Pass shard="all" to split it by whole tensor.'
@@ -187,7 +193,7 @@ class ShardedCoordinator(ShardedModel):
                 "refers to it.",
                 key="step waits",
             )
-        if not (isinstance(update, ShardedUpdate | SplitUpdate) and self.plan and self.plan.splits):
+        if not (isinstance(update, ShardedSaving) and self.plan and self.plan.splits):
             super()._note_step(update)
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fastdp import _C
 from fastdp.parallel.sharding.model import ShardedModel
 from fastdp.parallel.sharding.plan import ShardedPlan
-from fastdp.parallel.sharding.state import StateValue
+from fastdp.parallel.sharding.saving import ShardedSaving
+from fastdp.parallel.sharding.state import StateValue, sample_of
 from fastdp.parallel.sharding.steps import CollectiveStep, early_update_error, state_value
 from fastdp.parallel.sharding.tensor import ShardedTensor, whole
 from fastdp.parallel.update.base import parameters_of
@@ -21,18 +21,16 @@ from fastdp.parallel.watch import Contents
 from fastdp.tensors import empty_as, lines_up
 
 
-class ShardedUpdate(FusedUpdate):
+class ShardedUpdate(ShardedSaving, FusedUpdate):
     """Parameters that the plan does not shard are updated locally, as usual."""
 
     def __init__(
         self, optimizer: Optimizer, rule: Rule, master_weights: bool, model: ShardedModel
     ) -> None:
-        """`model` lives for as long as this optimizer does."""
         devices = model.device, model.backend.native_device
         super().__init__(optimizer, rule, master_weights, devices)
         self.needs_kernel = True
-        self.model = model
-        self.number = 0
+        self.attach(model)
         # As of the latest list of members.
         self._groups_watch = Contents([])
         self._keys: list[tuple[str, ...]] = []
@@ -97,12 +95,17 @@ class ShardedUpdate(FusedUpdate):
             fits = value and (value.pieces, value.like.dtype) == (pieces, dtype)
             if not (value and fits and lines_up(value.like, info.like)):
                 name, like = f"the {key} of '{info.name}'", empty_as(info.like, dtype)
-                value = StateValue(shards, name, like, info.device, info.parameter, array is None)
-                piece = None if array is None else shards.cut(whole(array), pieces, value)
-                value.keep_piece(piece, pieces)
+                source = None if array is None else whole(array)
+                value = StateValue(
+                    shards, name, like, info.device, info.parameter, sample_of(source)
+                )
+                value.keep_piece(
+                    None if source is None else shards.cut(source, pieces, value), pieces
+                )
                 ready[key] = ShardedTensor.of(value).in_place_of(array)
             addresses[key] = value.own_piece()[1].data_ptr()
         self.store(info.parameter, step, ready)
+        self._as_loaded.pop(info.parameter, None)
         return step, [addresses.get(MASTER, 0), *map(addresses.__getitem__, keys), 0, 0, 0][:4]
 
     def _update_locally(self, groups: list[Group], members: Sequence[list[Tensor]]) -> Parameters:
@@ -161,40 +164,3 @@ class ShardedUpdate(FusedUpdate):
             name = plan.parameters[changed[0]].name
             raise early_update_error(f"the .grad of '{name}' was changed before step()")
         return True
-
-    # Saving and loading
-
-    def consolidate_state_dict(self, to: int | None = None) -> None:
-        """Call on every rank. Until the next step, rank `to` then has a copy of the whole state."""
-        self.model.consolidate(self.optimizer, to)
-
-    def _before_save(self, optimizer: Optimizer) -> None:
-        super()._before_save(optimizer)
-        self.model.state.require_readable()
-
-    def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Hides the arrays, which torch would move to the device whole. The next step cuts them."""
-        super()._before_load(optimizer, state_dict)
-        entries = dict(state_dict["state"])
-        for key, parameter, entry in self._saved_entries(state_dict):
-            entries[key] = entry | dict.fromkeys(self._arrays_to_shard(parameter, entry))
-        return state_dict | {"state": entries}
-
-    def _restore(self, parameter: Tensor, saved: Entry, loaded: Entry) -> None:
-        if arrays := self._arrays_to_shard(parameter, saved):
-            loaded.update(arrays)
-        else:
-            super()._restore(parameter, saved, loaded)
-
-    def _convert_for_torch(self, group: Group, parameter: Tensor) -> None:
-        """Arrays that were loaded, and not yet cut, are as they were in the file."""
-        entry = self.optimizer.state.get(parameter, {})
-        for key in entry.keys() & {*self.rule.state_names(group)}:
-            if torch.is_tensor(entry[key]):
-                entry[key] = entry[key].to(parameter.device, parameter.dtype)
-        super()._convert_for_torch(group, parameter)
-
-    def _arrays_to_shard(self, parameter: Tensor, entry: Entry) -> Entry:
-        if not self.model.shards(parameter):
-            return {}
-        return {key: item for key, item in entry.items() if key != "step" and torch.is_tensor(item)}

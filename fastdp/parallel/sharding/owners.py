@@ -16,7 +16,8 @@ from fastdp import _C, torch_compat
 from fastdp.errors import TrainingError
 from fastdp.parallel.parameters import ParameterInfo
 from fastdp.parallel.sharding.model import ShardedModel
-from fastdp.parallel.sharding.state import Piece, StateValue
+from fastdp.parallel.sharding.saving import ShardedSaving
+from fastdp.parallel.sharding.state import Piece, StateValue, sample_of
 from fastdp.parallel.sharding.steps import CollectiveStep, state_value
 from fastdp.parallel.sharding.tensor import ShardedTensor, whole
 from fastdp.parallel.update.base import parameters_of
@@ -54,13 +55,11 @@ def _build(description: Any, tensor_for: Callable[..., Tensor]) -> Any:
     return _SEQUENCES.get(kind, dict)(_build(part, tensor_for) for part in parts)
 
 
-class SplitUpdate(OwnUpdate):
+class SplitUpdate(ShardedSaving, OwnUpdate):
     def __init__(self, optimizer: Optimizer, master_weights: bool, model: ShardedModel) -> None:
-        """`model` lives for as long as this optimizer does."""
         super().__init__(optimizer, master_weights)
         self.needs_hooks = True
-        self.model = model
-        self.number = 0
+        self.attach(model)
         uncounted = torch.zeros((), device="cpu", dtype=torch.float32)
         self._bind_nothing = lambda *_: (uncounted, [0] * 4)
         # During a step.
@@ -96,6 +95,8 @@ class SplitUpdate(OwnUpdate):
             if split := [i for i in infos if i and plan.placements[i.index].owner >= 0]:
                 with torch.inference_mode(False), torch.no_grad():
                     self._open_step(CollectiveStep(plan, self.model.state, self.number, []), split)
+        for parameter in parameters_of(self.optimizer) if self._as_loaded else ():
+            self.finish_loading(parameter)
         super()._begin()
 
     def _open_step(self, step: CollectiveStep, split: list[ParameterInfo]) -> None:
@@ -108,8 +109,8 @@ class SplitUpdate(OwnUpdate):
         for info in self._stepped:
             leaves = torch_compat.tree_leaves(state.get(info.parameter, {}))
             self._earlier[info] = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        numbers = [[_number(t) for t in tensors] for tensors in self._earlier.values()]
-        step.compare(self.settings(self.optimizer.param_groups)[1], numbers)
+        identities = [list(map(_identity, tensors)) for tensors in self._earlier.values()]
+        step.compare(self.settings(self.optimizer.param_groups)[1], identities)
         owned = [info for info in self._stepped if plan.placements[info.index].owner == rank]
         entries = {info: self._plain_entry(info) for info in owned}
 
@@ -189,6 +190,7 @@ class SplitUpdate(OwnUpdate):
         descriptions = list(map(iter, peers.all_gather_json(described)))
         for info, owner in owners.items():
             description = next(descriptions[owner])
+            self._as_loaded.pop(info.parameter, None)
             entry = self._lazy_entry(info, owner, description, iter(ours.get(info, ())))
             if entry or info.parameter in state:
                 state[info.parameter].clear()  # the same dict, which a kept state_dict() has too
@@ -237,14 +239,7 @@ class SplitUpdate(OwnUpdate):
         step.plan.engine.fail(reason)
         raise TrainingError(reason)
 
-    def consolidate_state_dict(self, to: int | None = None) -> None:
-        """Call on every rank. Until the next step, rank `to` then has a copy of the whole state."""
-        self.model.consolidate(self.optimizer, to)
 
-    def _before_save(self, optimizer: Optimizer) -> None:
-        super()._before_save(optimizer)
-        self.model.state.require_readable()
-
-
-def _number(tensor: Tensor) -> int:
-    return getattr(getattr(tensor, "whole_value", None), "number", -1)
+def _identity(tensor: Tensor) -> object:
+    """What the ranks compare of a tensor in an entry."""
+    return getattr(getattr(tensor, "whole_value", None), "number", None) or sample_of(whole(tensor))

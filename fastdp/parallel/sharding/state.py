@@ -281,6 +281,14 @@ class StateShards(Shards):
         self._barrier(to)
 
 
+def sample_of(tensor: Tensor | None) -> list[float] | None:
+    """Enough to tell one checkpoint from another, without reading all of a file that is mapped."""
+    if tensor is None or not tensor.numel():
+        return None
+    positions = torch.arange(0, tensor.numel(), tensor.numel() // 61 + 1, device=tensor.device)
+    return tensor.detach().take(positions).tolist()
+
+
 def _as_many_as_fit(values: Iterable["StateValue"], room: int) -> Iterator["StateValue"]:
     for value in values:
         if (room := room - value.like.nbytes) < 0:
@@ -303,12 +311,12 @@ class StateValue(ShardedValue):
         like: Tensor,
         device: torch.device,
         parameter: Tensor,
-        is_new: bool = True,
+        origin: object = None,
     ) -> None:
         super().__init__(shards, name, like, device)
         self.parameter_id = id(parameter)
-        # Ranks that have made other values, or loaded on their own, share no later number.
-        self.number = shards.last_number = digest((shards.last_number, name, is_new))
+        # Ranks that have made other values, or from another `origin`, share no later number.
+        self.number = shards.last_number = digest((shards.last_number, name, origin))
         shards.values[self.number] = self
 
     @property

@@ -59,6 +59,10 @@ class ShardedValue(abc.ABC):
         """`like` has the value's shape, strides and dtype."""
         self.shards, self.name, self.like, self.device = shards, name, like, device
 
+    def __deepcopy__(self, memo: Any) -> None:
+        """`async_save` copies a tensor's attributes onto a plain one, which stands for nothing."""
+        return None
+
     @property
     @abc.abstractmethod
     def is_in_shards(self) -> bool:

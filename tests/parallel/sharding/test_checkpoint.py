@@ -120,9 +120,7 @@ def test_pieces_load_at_another_world_size_and_in_plain_torch_with_no_gather(set
         assert_close(result(*restored), result(*plain))
     dcp_to_torch_save(tmp_path / "masters-4", tmp_path / "whole.pt")
     saved = torch.load(tmp_path / "whole.pt", weights_only=True)["optimizer"]["state"]
-    assert_close(
-        list(saved["parts.1"].values()), [*ends["resumed", "masters"]["state"][1].values()], 0
-    )
+    assert_close(saved["parts.1"], ends["resumed", "masters"]["state"][1], 0)
 
 
 def into_a_new_optimizer(job, saves_masters, wants_masters):

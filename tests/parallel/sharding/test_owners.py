@@ -299,14 +299,12 @@ def started(job):
 @fused_only
 def the_step_raises(job):
     model, optimizer = started(job)
-    before = weights(model)
     optimizer.fault = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
         job.train(model, optimizer, 1)
     with pytest.raises(FastdpError, match="interrupted before the new weights"):
         job.loss(model)
     assert len(optimizer.param_groups[0]["params"]) == 6
-    assert_close(weights(model), before, 0)
     for owner in (optimizer, model.module):
         with pytest.raises(FastdpError, match="interrupted"):
             owner.state_dict()

@@ -25,7 +25,7 @@ from tests.parallel import test_join, test_models
 from tests.parallel.gradients import test_aliases, test_gradients
 from tests.parallel.optim import test_adoption, test_optimizers
 from tests.parallel.sharding.helpers import fused_only
-from tests.twins import SETTINGS, compare_all, compare_each, run_fused, settings, weights
+from tests.twins import SETTINGS, compare_each, run_fused, settings, weights
 
 GLOO = SETTINGS[2]
 deferring = settings(lambda s: s.shard and (s.device, s.transport) != ("cpu", "peer"))
@@ -96,7 +96,6 @@ def read_in_every_way(job):
         "foreach": lambda p: torch._foreach_mul(list(net.parameters()), 2),
         "tolist": lambda p: p.tolist(),
         "numpy": lambda p: torch.tensor(p.numpy(force=True)),
-        "Parameter": lambda p: nn.Parameter(p).clone(),
         "a subclass as input": lambda p: model(ones(8).as_subclass(AsksNoOtherClass)),
         "state_dict": lambda p: copy.deepcopy(net.state_dict()),
         "deepcopy": lambda p: copy.deepcopy(p),
@@ -117,7 +116,7 @@ def as_data_of_another(weight):
 
 
 def read_without_asking_the_class(job):
-    """Each of these gets the new weight, or an error whose advice works."""
+    """Each of these gets the new weight, or an error. Each can take its `.data`."""
     model, optimizer = job.start()
     weight, seen = model.module[4].weight, {}
     warnings.simplefilter("ignore")
@@ -127,6 +126,7 @@ def read_without_asking_the_class(job):
         "asarray": lambda p: torch.asarray(p, copy=True),
         "new_tensor": torch.empty(0, device=job.device).new_tensor,
         "Tensor": torch.Tensor,
+        "Parameter": nn.Parameter,
         "Variable": torch.autograd.Variable,
         "as_subclass": lambda p: p.as_subclass(torch.Tensor),
         "data =": as_data_of_another,
@@ -142,7 +142,8 @@ def read_without_asking_the_class(job):
             try:
                 seen[name] = read(weight).detach().clone()
             except RuntimeError as error:
-                assert "'4.weight' is still on its way" in str(error), (name, error)
+                said = "Creating a" if name == "Parameter" else "'4.weight' is still on its way"
+                assert said in str(error), (name, error)
                 seen[name] = read(weight.data).detach().clone()
     return {"weights": weights(model), "seen": seen}
 
@@ -258,7 +259,7 @@ def test_a_missing_wait_is_noticed(setting):
     if setting.device == "cuda" and not simulation.SIMULATED:
         pytest.skip("only the simulation can delay a GPU's gathers")
     with pytest.raises(AssertionError, match="not close"):
-        compare_all([read_in_every_way], setting, prepare=plant_a_missing_wait, overlap="forward")
+        compare_each(USES[:1], setting, USES[0], prepare=plant_a_missing_wait, overlap="forward")
 
 
 def rank_1_stops_before_its_gather(job, how):

@@ -78,19 +78,21 @@ class Program:
         if checkpoint and not loads_first:
             self.optimizer.load_state_dict(checkpoint["optimizer"])
 
-    def backward(self, dice):
+    def backward(self, dice, is_uneven):
         unused = (dice.randrange(6) + self.job.rank * dice.randrange(2)) % 6
+        if is_uneven:  # under DDP, a rank that has run out goes on claiming what it used last
+            unused = None
         parts = list(enumerate(self.net.parts))[: self.in_use]
         slopes = {i: self.job.randn(*p.shape).round().clamp(-3, 3) * (9 / 256) for i, p in parts}
         self.model({i: s.to(self.dtype) for i, s in slopes.items() if i != unused}).backward()
 
-    def step(self, dice=None, set_to_none=None):
+    def step(self, dice=None, is_uneven=False):
         dice = dice or self.dice
-        self.net.zero_grad(set_to_none=set_to_none or dice.random() < 0.5)
+        self.net.zero_grad(set_to_none=is_uneven or dice.random() < 0.5)
         if (accumulation := dice.randrange(3)) < 2:
             with self.model.no_sync() if accumulation else contextlib.nullcontext():
-                self.backward(dice)
-        self.backward(dice)
+                self.backward(dice, is_uneven)
+        self.backward(dice, is_uneven)
         if dice.random() < 0.5 and self.dtype == torch.float32:
             nn.utils.clip_grad_norm_(self.net.parameters(), 0.5)
         else:  # DDP would round a clipped bf16 gradient
@@ -106,7 +108,7 @@ class Program:
         dice = random.Random(self.dice.random())
         with self.model.join():
             for _ in range(counts[self.job.rank]):
-                self.step(dice, set_to_none=True)
+                self.step(dice, is_uneven=True)
         self.net.zero_grad()
         if not self.job.fused:  # DDP leaves the state of the ranks that ran out behind
             last = counts.index(max(counts))

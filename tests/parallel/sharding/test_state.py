@@ -162,6 +162,31 @@ def a_write_that_differs_by_rank_is_refused(job):
 
 
 @fused_only
+def ranks_that_load_different_files_are_refused(job):
+    model, optimizer = start(job)
+    job.train(model, optimizer, 1)
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    checkpoint["state"][2]["exp_avg"] += job.rank
+    optimizer.load_state_dict(checkpoint)
+    with pytest.raises(FastdpError, match="loaded or edited differs"):
+        job.train(model, optimizer, 1)
+        job.notice_errors(model)
+
+
+@fused_only
+def what_is_loaded_never_goes_to_the_device_whole(job):
+    model, optimizer = start(job)
+    job.train(model, optimizer, 1)
+    checkpoint = loaded(stored(optimizer.state_dict()))
+    optimizer = type(optimizer)(model.parameters())
+    optimizer.load_state_dict(checkpoint)
+    assert arrays_of(optimizer)["0.exp_avg"] is checkpoint["state"][0]["exp_avg"]
+    assert checkpoint["state"][0]["exp_avg"].is_cpu
+    job.train(model, optimizer, 1)
+    assert arrays_of(optimizer)["0.exp_avg"].device == job.device
+
+
+@fused_only
 def a_write_through_its_address_is_refused(job):
     model, optimizer = start(job)
     job.train(model, optimizer, 1)
@@ -275,6 +300,8 @@ SCRIPTS = [
     a_new_plan_moves_shards_a_few_at_a_time,
     a_forked_child_has_a_snapshot_and_no_state,
     a_save_at_any_moment_of_a_step_is_whole_or_refused,
+    what_is_loaded_never_goes_to_the_device_whole,
+    ranks_that_load_different_files_are_refused,
     a_write_through_its_address_is_refused,
     a_write_that_differs_by_rank_is_refused,
 ]
