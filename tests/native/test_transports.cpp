@@ -5,6 +5,7 @@
 #include <random>
 
 #include "native/model.h"
+#include "native/scenario.h"
 
 namespace fastdp::test {
 namespace {
@@ -71,13 +72,16 @@ void check_bits_of_random_plan(CpuWay way, unsigned seed) {
             kind == 2 ? 0 : -1,
             1};
   }
+  const bool is_large = seed % 12 == 0;  // enough for a device to cut its tasks among threads
+  if (is_large) specs[0].count = 20011 * ranks;
   const auto plan = std::make_shared<Plan>(specs, ranks, 1 + random() % 20000,
                                            static_cast<Compression>(random() % 3));
-  plan->chunk_bytes = random() % 8000;
+  plan->chunk_bytes = is_large ? 0 : random() % 8000;
   const auto gradient = [&](int rank, int index) {
     return random_gradient(specs[index], (seed * 8 + rank) * 16 + index);
   };
   on_cpu_ranks(way, plan, [&](const CpuRank& self) {
+    self.device->set_threads(1 + self.rank % 2);
     const std::vector<float> pending(plan->size(), 1);
     Engine engine(plan, self.device, self.transport, self.rank, pending.data());
     std::vector<std::vector<char>> ours(plan->size());
@@ -138,7 +142,7 @@ void check_collectives_of_a_steady_pass(int buckets) {
     const int64_t before = self.communicator->posted;
     model.backward();
     const int64_t made = self.communicator->posted - before;
-    CHECK(made == (buckets == 1 ? 2 : buckets + 2), made, " collectives for ", buckets, " buckets");
+    CHECK(made == (buckets == 1 ? 1 : buckets + 2), made, " collectives for ", buckets, " buckets");
   });
 }
 
@@ -234,6 +238,22 @@ void check_writes_to_pieces(CpuWay way) {
   });
 }
 
+void check_memory_from_the_caller() {
+  on_cpu_ranks(CpuWay::kCollective, scenario_plan(2), [](const CpuRank& self) {
+    int64_t given = 0;
+    const auto allocate = [&](int64_t bytes) {
+      const Buffer buffer = self.device->allocate(bytes);
+      std::memset(buffer.at(0), 0xff, bytes);
+      given += bytes;
+      return buffer;
+    };
+    const auto transport =
+        make_collective_transport(self.device, *self.plan, self.rank, self.communicator, allocate);
+    CHECK(given > self.plan->arena_bytes + self.plan->shard_bytes, "only ", given, " bytes");
+    Scenario(self.plan, self.device, transport, self.rank).run(Overlap::kReduce);
+  });
+}
+
 // The first model's weights are still on their way when the second averages its gradients.
 void check_two_models_on_one_communicator() {
   const auto other_plan = plan_of({500, 500}, Role::kReplicated, 2, 1);
@@ -275,5 +295,6 @@ int main() {
   }
   for (const int buckets : {1, 3}) check_collectives_of_a_steady_pass(buckets);
   check_gradients_that_are_views_of_the_arena();
+  check_memory_from_the_caller();
   check_two_models_on_one_communicator();
 }
