@@ -2,7 +2,7 @@
 
     python -m benchmarks.memory [--ranks 2 4 8] [--device cuda]
 
-The model has 24 equal layers, and each step clips its gradients. Rank 0 saves with torch.save,
+The model is a transformer of 24 layers, and each step clips its gradients. Rank 0 saves with torch.save,
 except where a row says "dcp". New processes then resume, each loading all of that file and keeping
 what it has loaded, as most scripts do.
 
@@ -34,7 +34,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import fastdp
-from fastdp.bench.models import stack
+from fastdp.bench.models import Block, Regression, stack
 
 LAYERS = 24
 PHASES = "first steps", "training", "saving", "resuming"
@@ -100,12 +100,18 @@ class Meter:
         return peak - self.before
 
 
-def build(row: Row, width: int, device: torch.device) -> tuple[nn.Module, Optimizer]:
-    model, kind = stack(LAYERS, width).to(device, row.dtype), getattr(torch.optim, row.optimizer)
+def layers(args: Any, count: int = LAYERS) -> nn.Sequential:
+    if args.model == "mlp":
+        return stack(count, args.width)
+    return Regression(*(Block(args.width) for _ in range(count)))
+
+
+def build(row: Row, args: Any, device: torch.device) -> tuple[nn.Module, Optimizer]:
+    model, kind = layers(args).to(device, row.dtype), getattr(torch.optim, row.optimizer)
     settings = {"lr": 1e-6} | ({"fused": True} if row.optimizer == "AdamW" else {})
     if row.engine == "fsdp2":
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        for module in (*list(model)[::2], model):
+        for module in (*(layer for layer in model if list(layer.parameters())), model):
             fully_shard(module, mesh=mesh)
     else:
         wrap = fastdp.fuse if row.engine == "fastdp" else DistributedDataParallel
@@ -117,7 +123,7 @@ def build(row: Row, width: int, device: torch.device) -> tuple[nn.Module, Optimi
 
 def train(model: nn.Module, optimizer: Optimizer, width: int, steps: int) -> None:
     first = next(model.parameters())
-    batch = torch.randn(2, 2, width, device=first.device, dtype=first.dtype).unbind()
+    batch = torch.randn(2, 1, 2, width, device=first.device, dtype=first.dtype).unbind()
     for _ in range(steps):
         model(batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -152,20 +158,20 @@ def pieces(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
-def first_run(row: Row, width: int, meter: Meter, path: Path) -> list[float]:
-    model, optimizer = build(row, width, meter.device)
+def first_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
+    model, optimizer = build(row, args, meter.device)
     peaks = []
     for steps in (2, 2):  # DDP builds its buckets again in its second step
-        train(model, optimizer, width, steps)
+        train(model, optimizer, args.width, steps)
         peaks.append(meter.peak_mib(model))
     save(row, model, optimizer, path)
     return [*peaks, meter.peak_mib(model)]
 
 
-def resumed_run(row: Row, width: int, meter: Meter, path: Path) -> list[float]:
-    model, optimizer = build(row, width, meter.device)
+def resumed_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
+    model, optimizer = build(row, args, meter.device)
     checkpoint = load(row, model, optimizer, path)
-    train(model, optimizer, width, 2)
+    train(model, optimizer, args.width, 2)
     peak = meter.peak_mib(model)
     del checkpoint
     return [peak]
@@ -183,7 +189,10 @@ def on_a_rank(
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     if args.bucket_cap_mb and row.engine != "fsdp2":
         row = replace(row, options=row.options | {"bucket_cap_mb": args.bucket_cap_mb})
-    return run(row, args.width, Meter(device), folder / "checkpoint")
+    # So that what torch sets up at its first step is counted for nobody.
+    small = layers(argparse.Namespace(model=args.model, width=64), 1).to(device, row.dtype)
+    train(small, torch.optim.AdamW(small.parameters(), fused=True), 64, 1)
+    return run(row, args, Meter(device), folder / "checkpoint")
 
 
 def measure(row: Row, ranks: int, args: argparse.Namespace) -> list[list[float]]:
@@ -224,12 +233,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=list(SHARDING_TARGETS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--model", choices=["transformer", "mlp"], default="transformer")
+    parser.add_argument("--width", type=int, default=320)
     parser.add_argument("--bucket-cap-mb", type=float, help="for every row that has buckets")
     parser.add_argument("--rows", nargs="+", choices=[*TUNED, *DEFAULTS], metavar="ROW")
     args = parser.parse_args()
     wanted = {"DDP, tuned", *(args.rows or [*TUNED, *DEFAULTS])}
-    print(f"MiB a rank. The weights take {LAYERS * args.width**2 * 4 / 2**20:.0f} in fp32.")
+    weights = LAYERS * sum(parameter.nbytes for parameter in layers(args, 1).parameters())
+    print(f"MiB a rank. The weights take {weights / 2**20:.0f} in fp32.")
     for ranks in args.ranks if len(wanted & TUNED.keys()) > 1 else ():
         rows = {name: row for name, row in TUNED.items() if name in wanted}
         if ratios := table(f"{ranks} ranks", rows, ranks, args).get("shard=True"):

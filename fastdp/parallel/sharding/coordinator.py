@@ -80,7 +80,7 @@ class ShardedCoordinator(ShardedModel):
         for update, settings in self._early.items():
             update.add_early_updates(plan, step, first_group)
             first_group += len(settings)
-        indices = [index for update in updates for index in update.indices]
+        indices = [*itertools.chain.from_iterable(update.indices for update in updates)]
         if len(set(indices)) < len(indices):
             name = plan.parameters[max(indices, key=indices.count)].name
             raise early_update_error(f"parameter '{name}' is in two optimizers")

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from fastdp import _C, messages, torch_compat
 from fastdp.errors import FastdpError, InputError, TrainingError
-from fastdp.parallel import validation
+from fastdp.parallel import heap, validation
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.backward import weakly
 from fastdp.parallel.coordinator import Coordinator
@@ -66,6 +66,7 @@ class ShardedModel(Coordinator):
 
     def start(self, why_torchs_reducer: str | None) -> None:
         super().start(why_torchs_reducer)
+        heap.return_freed_memory()  # what the first broadcast has used may exceed a rank's share
         hook = self.module.register_state_dict_pre_hook(_RequireWholeWeights(self.state))
         self._remove_hook = weakref.finalize(self, hook.remove)
 

@@ -193,8 +193,8 @@ class StateShards(Shards):
             raise TrainingError("this state had left its optimizer, and was lost at close().")
         if self.is_changing:
             raise TrainingError(
-                "the sharded optimizer state cannot be read while a step is under way, or after one "
-                "was interrupted. In a signal handler or another thread, set a flag, and save "
+                "the sharded optimizer state cannot be read while a step is under way, or after "
+                "one was interrupted. In a signal handler or another thread, set a flag, and save "
                 "between steps."
             )
         if not self.has_whole_weights():

@@ -110,7 +110,7 @@ def read_in_every_way(job):
 
 
 def as_data_of_another(weight):
-    other = weight.grad.new_empty(0)
+    other = torch.empty(0, device=weight.device)
     other.data = weight
     return other
 
