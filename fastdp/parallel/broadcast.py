@@ -10,7 +10,7 @@ from torch import Tensor
 from fastdp import torch_compat
 from fastdp.tensors import is_plain
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 4 << 20  # the heap keeps several of these afterwards
 _data_of = attrgetter("data")
 
 
