@@ -2,9 +2,9 @@
 
     python -m benchmarks.memory [--ranks 2 4 8] [--device cuda]
 
-The model is a transformer of 24 layers, and each step clips its gradients. Rank 0 saves with torch.save,
-except where a row says "dcp". New processes then resume, each loading all of that file and keeping
-what it has loaded, as most scripts do.
+The model is a transformer of 24 layers, and each step clips its gradients. Rank 0 saves with
+torch.save, except where a row says "dcp". New processes then resume, each loading all of that file
+and keeping what it has loaded, as most scripts do.
 
 On a CPU a peak is the kernel's high-water mark of the resident set, less what the process had
 before the model and less the pages of files. A shared page is split among those that map it. On a
