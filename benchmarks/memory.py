@@ -1,6 +1,6 @@
 """Peak memory per rank while training, saving and resuming: fastdp beside DDP, ZeRO and FSDP2.
 
-    python -m benchmarks.memory [--ranks 2 4 8] [--device cuda]
+    python -m benchmarks.memory [--ranks 2 4 8] [--saving-ranks 4] [--device cuda]
 
 The model is a transformer of 24 layers, and each step clips its gradients. Rank 0 saves with
 torch.save, except where a row says "dcp". New processes then resume, each loading all of that file
@@ -37,7 +37,7 @@ import fastdp
 from fastdp.bench.models import Block, Regression, stack
 
 LAYERS = 24
-PHASES = "first steps", "training", "saving", "resuming"
+COLUMNS = "first steps", "training", "saving", "resuming", "rank 0 saving"
 # Of the peak while training, over tuned DDP's, by the number of ranks.
 SHARDING_TARGETS = {2: 0.68, 4: 0.50, 8: 0.40}
 # Once for all ranks of all rows.
@@ -164,8 +164,10 @@ def first_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
     for steps in (2, 2):  # DDP builds its buckets again in its second step
         train(model, optimizer, args.width, steps)
         peaks.append(meter.peak_mib(model))
-    save(row, model, optimizer, path)
-    return [*peaks, meter.peak_mib(model)]
+    if args.saves:
+        save(row, model, optimizer, path)
+        peaks.append(meter.peak_mib(model))
+    return peaks
 
 
 def resumed_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
@@ -201,7 +203,7 @@ def measure(row: Row, ranks: int, args: argparse.Namespace) -> list[list[float]]
     context.set_forkserver_preload(PRELOADED)
     peaks: list[list[float]] = []
     with tempfile.TemporaryDirectory() as folder:
-        for run in (first_run, resumed_run):
+        for run in (first_run, resumed_run) if args.saves else (first_run,):
             with ProcessPoolExecutor(ranks, context) as pool:
                 rest = ranks, run, row, args, Path(folder)
                 jobs = [pool.submit(on_a_rank, rank, *rest) for rank in range(ranks)]
@@ -211,11 +213,11 @@ def measure(row: Row, ranks: int, args: argparse.Namespace) -> list[list[float]]
 
 def table(title: str, rows: dict[str, Row], ranks: int, args: Any) -> dict[str, list[float]]:
     """Prints the mean over the ranks, and its ratio to the first row's. Returns those ratios."""
-    print(f"\n{title:22}{''.join(f'{phase:>14}' for phase in PHASES)}{'rank 0 saving':>15}")
+    print(f"\n{title:22}{''.join(f'{c:>14}' for c in COLUMNS[: None if args.saves else 2])}")
     results, first = {}, None
     for name, row in rows.items():
         peaks = measure(row, ranks, args)
-        means = [*map(statistics.mean, peaks), peaks[PHASES.index("saving")][0]]
+        means = [*map(statistics.mean, peaks), *(saving[0] for saving in peaks[2:3])]
         first = first or means
         results[name] = [ours / theirs for ours, theirs in zip(means, first, strict=True)]
         cells = (
@@ -232,6 +234,9 @@ def verdict(claim: str, holds: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=list(SHARDING_TARGETS))
+    parser.add_argument(
+        "--saving-ranks", type=int, nargs="*", default=[4], help="those that also save and resume"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", choices=["transformer", "mlp"], default="transformer")
     parser.add_argument("--width", type=int, default=320)
@@ -242,11 +247,16 @@ def main() -> None:
     weights = LAYERS * sum(parameter.nbytes for parameter in layers(args, 1).parameters())
     print(f"MiB a rank. The weights take {weights / 2**20:.0f} in fp32.")
     for ranks in args.ranks if len(wanted & TUNED.keys()) > 1 else ():
+        args.saves = ranks in args.saving_ranks
         rows = {name: row for name, row in TUNED.items() if name in wanted}
+        if not args.saves:
+            rows.pop("shard=True, dcp", None)
         if ratios := table(f"{ranks} ranks", rows, ranks, args).get("shard=True"):
             if target := SHARDING_TARGETS.get(ranks):
                 verdict(f"shard=True trains in {target:.2f} of DDP's", ratios[1] <= target)
-            verdict("and saves and resumes below DDP's", max(ratios[2:4]) < 1)
+            if args.saves:
+                verdict("and saves and resumes below DDP's", max(ratios[2:4]) < 1)
+    args.saves = True
     for name, row in DEFAULTS.items():
         if name in wanted:
             rows = {"DDP": replace(row, engine="ddp"), "fastdp": row}

@@ -1,5 +1,6 @@
 """One rank reads sharded optimizer state alone, whatever has become of the others."""
 
+import copy
 import gc
 import logging
 import os
@@ -20,13 +21,17 @@ from tests.twins import assert_close, compare, run_fused, settings, weights
 served = settings(lambda setting: not setting.lone_reads)
 
 
+def read(optimizer):
+    return copy.deepcopy(optimizer.state_dict()["state"])
+
+
 def saves_last(job, others):
     model, optimizer = job.start(AdamW)
     job.train(model, optimizer, 3)
     result = {"weights": weights(model)}
     if job.rank == 0:
         time.sleep(1.2 * job.fused)
-        result["state"] = optimizer.state_dict()["state"]
+        result["state"] = read(optimizer)
     elif others == "close" and job.fused:
         optimizer.zero_grad()
         model.close()
@@ -55,7 +60,7 @@ def loses_an_owner(job, how):
     time.sleep(0.2)
     problem = "rank 1 has exited" if how == signal.SIGKILL else "5 s of waiting for rank 1 to send"
     with pytest.raises(fastdp.FastdpError, match=problem):
-        optimizer.state_dict()
+        read(optimizer)
     if how == signal.SIGSTOP:
         os.kill(pids[1], signal.SIGKILL)
 
@@ -88,13 +93,13 @@ def has_no_server(job):
     model, optimizer = job.start(AdamW)
     assert job.rank or any("One rank alone cannot read" in line for line in lines)
     job.train(model, optimizer, 1)
-    assert len(optimizer.state_dict()["state"]) == 6  # on every rank
+    assert len(read(optimizer)) == 6  # on every rank
     job.train(model, optimizer, 1)
     optimizer.consolidate_state_dict()
-    assert job.rank != 0 or len(optimizer.state_dict()["state"]) == 6
+    assert job.rank != 0 or len(read(optimizer)) == 6
     job.train(model, optimizer, 1)  # after which that consolidation must not count
     with pytest.raises(fastdp.FastdpError, match=r"consolidate_state_dict\(\) on every rank"):
-        optimizer.state_dict() if job.rank == 0 else job.train(model, optimizer, 1)
+        read(optimizer) if job.rank == 0 else job.train(model, optimizer, 1)
         job.notice_errors(model)
 
 
