@@ -55,6 +55,7 @@ class Row:
     dtype: torch.dtype = torch.float32
     optimizer: str = "AdamW"
     saves_pieces: bool = False
+    saves: bool = True
 
 
 TUNED = {
@@ -62,7 +63,8 @@ TUNED = {
     "fastdp": Row("fastdp", AS_VIEWS),
     "shard=True": Row("fastdp", {"shard": True}),
     "shard=True, dcp": Row("fastdp", {"shard": True}, saves_pieces=True),
-    "ZeRO": Row("zero", AS_VIEWS),
+    # Its consolidate_state_dict() would take longer than all the other rows together.
+    "ZeRO": Row("zero", AS_VIEWS, saves=False),
     "FSDP2, dcp": Row("fsdp2", saves_pieces=True),
 }
 # Each beside DDP with the same arguments, on the fewest ranks.
@@ -135,8 +137,6 @@ def save(row: Row, model: nn.Module, optimizer: Optimizer, path: Path) -> None:
     if row.saves_pieces:
         dcp.save(pieces(model, optimizer), checkpoint_id=path)
         return
-    if row.engine == "zero":
-        optimizer.consolidate_state_dict()
     if dist.get_rank() == 0:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
 
@@ -164,7 +164,7 @@ def first_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
     for steps in (2, 2):  # DDP builds its buckets again in its second step
         train(model, optimizer, args.width, steps)
         peaks.append(meter.peak_mib(model))
-    if args.saves:
+    if row.saves:
         save(row, model, optimizer, path)
         peaks.append(meter.peak_mib(model))
     return peaks
@@ -203,7 +203,7 @@ def measure(row: Row, ranks: int, args: argparse.Namespace) -> list[list[float]]
     context.set_forkserver_preload(PRELOADED)
     peaks: list[list[float]] = []
     with tempfile.TemporaryDirectory() as folder:
-        for run in (first_run, resumed_run) if args.saves else (first_run,):
+        for run in (first_run, resumed_run) if row.saves else (first_run,):
             with ProcessPoolExecutor(ranks, context) as pool:
                 rest = ranks, run, row, args, Path(folder)
                 jobs = [pool.submit(on_a_rank, rank, *rest) for rank in range(ranks)]
@@ -216,10 +216,10 @@ def table(title: str, rows: dict[str, Row], ranks: int, args: Any) -> dict[str, 
     print(f"\n{title:22}{''.join(f'{c:>14}' for c in COLUMNS[: None if args.saves else 2])}")
     results, first = {}, None
     for name, row in rows.items():
-        peaks = measure(row, ranks, args)
+        peaks = measure(replace(row, saves=row.saves and args.saves), ranks, args)
         means = [*map(statistics.mean, peaks), *(saving[0] for saving in peaks[2:3])]
         first = first or means
-        results[name] = [ours / theirs for ours, theirs in zip(means, first, strict=True)]
+        results[name] = [ours / theirs for ours, theirs in zip(means, first, strict=False)]
         cells = (
             f"{mib:7.0f} ({ratio:.2f})" for mib, ratio in zip(means, results[name], strict=True)
         )
