@@ -240,7 +240,7 @@ class Summed(nn.Module):
 def a_save_at_any_moment_of_a_step_is_whole_or_refused(job):
     net = Summed().to(job.device)
     optimizer = (NAdam if job.setting.shard == "all" else AdamW)(net.parameters(), betas=(0.5, 0.5))
-    model, outcomes = job.wrap(net, optimizer), []
+    model, outcomes, visited = job.wrap(net, optimizer), [], set()
 
     def save(*_):
         try:
@@ -253,7 +253,9 @@ def a_save_at_any_moment_of_a_step_is_whole_or_refused(job):
         outcomes.append(steps)
 
     def at_each_call(frame, event, _):
-        if event in ("call", "return") and "/sharding/" in frame.f_code.co_filename:
+        is_ours = event in ("call", "return") and "/sharding/" in frame.f_code.co_filename
+        if is_ours and (frame.f_code, event) not in visited:
+            visited.add((frame.f_code, event))
             save()
 
     def step(around=int):
