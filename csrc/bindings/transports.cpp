@@ -1,4 +1,4 @@
-#include <unistd.h>
+#include <atomic>
 
 #include "bindings/tensor.h"
 #include "core/agreement.h"
@@ -58,6 +58,20 @@ Group make_group(int rank, int size, double timeout,
           std::move(log), check_signals, std::move(on_wait)};
 }
 
+// torch knows nothing of our stream, and would reuse the tensor's memory at once. The caller may be
+// capturing a graph, or hold the GIL that another rank's request is waiting for, so another thread
+// watches the stream. If that takes long, the interpreter drops the tensor later.
+void drop_when_idle(const std::shared_ptr<Device>& device, py::handle tensor) {
+  const auto drop = [](void* object) { return Py_DECREF(static_cast<PyObject*>(object)), 0; };
+  const auto is_second = std::make_shared<std::atomic<bool>>(false);
+  cuda::when_idle(device, [=] {
+    if (is_second->exchange(true) && Py_IsInitialized()) Py_AddPendingCall(drop, tensor.ptr());
+  });
+  if (!is_second->exchange(true) || !Py_IsInitialized()) return;
+  const py::gil_scoped_acquire gil;
+  drop(tensor.ptr());
+}
+
 // `allocate(bytes)` gives a tensor, which the buffer then owns. It may be None.
 std::shared_ptr<Transport> collective_transport(std::shared_ptr<Device> device, const Plan& plan,
                                                 int rank,
@@ -68,16 +82,7 @@ std::shared_ptr<Transport> collective_transport(std::shared_ptr<Device> device, 
     py::object tensor = allocate(bytes);
     char* const data = pointer<char>(data_ptr(tensor));
     const int gpu = device_of(tensor).cast<int>();
-    const auto free = [owner = tensor.release(), device, process = getpid()](char*) {
-      if (!Py_IsInitialized() || getpid() != process) return;
-      try {
-        device->finish();  // torch knows nothing of our stream, and would reuse the memory at once
-      } catch (const std::exception&) {
-        // The model has reported that failure, and its work has been stopped.
-      }
-      const py::gil_scoped_acquire gil;
-      owner.dec_ref();
-    };
+    const auto free = [owner = tensor.release(), device](char*) { drop_when_idle(device, owner); };
     return Buffer{{data, free}, bytes, gpu};
   };
   const bool is_torchs = !allocate.is_none();

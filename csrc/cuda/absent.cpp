@@ -17,6 +17,8 @@ std::string build_description() { return ""; }
 
 std::shared_ptr<Device> make_device(int, const Group&) { refuse(); }
 
+void when_idle(const std::shared_ptr<Device>&, std::function<void()>) { refuse(); }
+
 std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device>, const Group&) {
   refuse();
 }

@@ -2,6 +2,7 @@
 // absent.cpp in its place.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -15,6 +16,9 @@ std::string build_description();
 
 // One GPU with its side stream and watchdog, shared by every engine on `group`.
 std::shared_ptr<Device> make_device(int gpu, const Group& group);
+
+// For destructors: see SideStream::when_idle.
+void when_idle(const std::shared_ptr<Device>& device, std::function<void()> release);
 
 // Collective. `device` must come from make_device.
 std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> device,

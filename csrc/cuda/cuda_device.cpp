@@ -196,6 +196,10 @@ std::shared_ptr<Device> make_device(int gpu, const Group& group) {
   return std::make_shared<CudaDevice>(gpu, group);
 }
 
+void when_idle(const std::shared_ptr<Device>& device, std::function<void()> release) {
+  CudaDevice::from(device)->stream()->when_idle(std::move(release));
+}
+
 std::pair<double, std::string> stream_state(const std::shared_ptr<Device>& device) {
   const std::shared_ptr<Watchdog> watchdog = CudaDevice::from(device)->watchdog();
   return {watchdog->stalled_for().count(), watchdog->failure_message()};
