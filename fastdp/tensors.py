@@ -26,6 +26,7 @@ TORCH_CALLS = _C.TorchCalls(
     tensor_use_count=torch_compat.tensor_use_count,
     storage_handle=torch_compat.storage_handle,
     storage_use_count=torch_compat.storage_use_count,
+    view_base=torch_compat.view_base,
     will_backward_run=torch_compat.will_backward_run,
 )
 

@@ -45,6 +45,7 @@ will_backward_run = torch._C._will_engine_execute_node  # type: ignore[attr-defi
 tensor_use_count = Tensor._use_count  # type: ignore[attr-defined]
 storage_handle = operator.attrgetter("_cdata")
 storage_use_count = torch._C._storage_Use_Count
+view_base = operator.attrgetter("_base")
 # Exchanges all that torch knows of two tensors, such as memory, `.grad` and autograd's hooks.
 swap_tensor_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 make_reads_raise = torch._C._set_storage_access_error_msg  # and frees the tensor's memory

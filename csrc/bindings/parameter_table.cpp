@@ -18,8 +18,8 @@ ParameterTable::ParameterTable(std::shared_ptr<Engine> engine,
 
 py::object ParameterTable::make_hook(int index, py::object node) {
   rows_.at(index).node = std::move(node);  // autograd holds it only weakly
-  return py::cpp_function([weak = weak_from_this(), index](py::handle, py::handle) {
-    if (const auto self = weak.lock()) self->on_gradient(index);
+  return py::cpp_function([weak = weak_from_this(), index](py::handle, const py::tuple& added) {
+    if (const auto self = weak.lock()) self->on_gradient(index, added[0]);
   });
 }
 
@@ -64,7 +64,7 @@ void ParameterTable::reset() {
   for (Row& row : rows_) row.is_absent = row.has_fired = false;
 }
 
-void ParameterTable::on_gradient(int index) {
+void ParameterTable::on_gradient(int index, const py::object& added) {
   // The hook of a parameter that was frozen after the forward pass fires, but adds nothing.
   if (declined_ || !requires_grad(rows_[index].parameter)) return;
   if (!engine_->reduction()) {
@@ -72,7 +72,7 @@ void ParameterTable::on_gradient(int index) {
     if (declined_) return;
   }
   rows_[index].has_fired = true;
-  mark_ready(index);
+  mark_ready(index, added);
   after_gradient();
 }
 
@@ -87,7 +87,22 @@ void ParameterTable::begin_backward(Overlap overlap, const std::vector<int>& car
   }
 }
 
-void ParameterTable::mark_ready(int index) {
+// Autograd takes a view for `.grad` without a copy, even if the rest of the pass has yet to read
+// its base: in `x + p.view_as(x)`, x's gradient is that same memory.
+bool ParameterTable::is_shared_with_graph(py::handle grad, py::handle added) const {
+  if (!added || !torch().is_plain(added) || grad.is_none() || requires_grad(grad) ||
+      !attribute(added, FASTDP_NAME("layout")).is(torch().strided) ||
+      data_ptr(added) != data_ptr(grad)) {
+    return false;
+  }
+  const int64_t others = torch().storage_of(grad).tensors - 2;  // than `grad` and `added`
+  if (others != 1) return others > 0;
+  constexpr int64_t kOwnReferences = 2;  // the view's, and the Python object's
+  const py::object base = call(torch().view_base, added);
+  return base.is_none() || call(torch().tensor_use_count, base).cast<int64_t>() > kOwnReferences;
+}
+
+void ParameterTable::mark_ready(int index, py::handle added) {
   Row& row = rows_[index];
   py::object grad = grad_of(row.parameter);
   const auto is_regular = [&] { return torch().is_plain(grad) && row.form->fits(grad); };
@@ -98,7 +113,14 @@ void ParameterTable::mark_ready(int index) {
     set_grad(row.parameter, grad = row.view);
     row.is_in_grad = is_regular();  // the script may have given the view other `.data`
   }
-  if (!row.is_in_grad) grad = calls_.convert(index);
+  if (!row.is_in_grad) {
+    grad = calls_.convert(index);
+  } else if (added && engine_->reduction()->overlap != Overlap::kNone &&
+             engine_->plan().parameters[index].role == Role::kReplicated &&
+             is_shared_with_graph(grad, added)) {
+    grad = call_method(grad, FASTDP_NAME("clone"));  // `.grad` gets the mean when the pass ends
+    row.is_in_grad = false;
+  }
   Gradient kind = grad.is_none() ? Gradient::kNone : Gradient::kDense;
   if (!row.is_in_grad && !grad.is_none() && grad.attr("is_sparse").cast<bool>()) {
     kind = Gradient::kSparse;  // the engine refuses it, on every rank
@@ -144,11 +166,11 @@ ParameterTable::Means ParameterTable::finish_backward() {
 void bind_parameter_table(py::module_& module) {
   using Object = py::object;
   py::class_<TorchCalls>(module, "TorchCalls")
-      .def(py::init<Object, Object, Object, Object, Object, Object, Object, Object, Object,
+      .def(py::init<Object, Object, Object, Object, Object, Object, Object, Object, Object, Object,
                     Object>(),
            py::kw_only(), "tensor_type"_a, "parameter_type"_a, "strided"_a, "float32"_a,
            "bfloat16"_a, "float16"_a, "tensor_use_count"_a, "storage_handle"_a,
-           "storage_use_count"_a, "will_backward_run"_a);
+           "storage_use_count"_a, "view_base"_a, "will_backward_run"_a);
 
   using Table = ParameterTable;
   py::class_<Table::Calls>(module, "TableCalls")

@@ -80,8 +80,10 @@ class ParameterTable : public std::enable_shared_from_this<ParameterTable> {
 
  private:
   void follow_weights();
-  void on_gradient(int index);
-  void mark_ready(int index);
+  // `added` is what autograd has just accumulated.
+  void on_gradient(int index, const py::object& added);
+  void mark_ready(int index, py::handle added = {});
+  bool is_shared_with_graph(py::handle grad, py::handle added) const;
   char* room_for(int index);
   Stream stream() const { return address_in(checked(PyObject_CallNoArgs(calls_.stream.ptr()))); }
 

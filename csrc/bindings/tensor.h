@@ -121,6 +121,7 @@ struct TorchCalls {
   py::object tensor_use_count;   // (tensor) -> references from C++
   py::object storage_handle;     // (storage) -> its address
   py::object storage_use_count;  // (that address) -> references from C++
+  py::object view_base;          // (tensor) -> what it is a view of, or None
   py::object will_backward_run;  // (autograd node) -> bool
 
   bool is_plain(py::handle tensor) const {

@@ -101,7 +101,28 @@ def hessian_vector_products(job):
     return {"weights": weights(model), "products": products}
 
 
+class WithOffsets(nn.Module):
+    """Each offset's `.grad` is the very memory that the layer before it has yet to read."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 64), nn.Linear(64, 3)
+        self.offsets = nn.ParameterList(torch.zeros(5 * 64) for _ in range(2))
+
+    def forward(self, inputs):
+        hidden = self.first(inputs).tanh() + self.offsets[0].view(5, 64)
+        return self.last(hidden.tanh().flatten().view(5, 64) + self.offsets[1].view(5, 64))
+
+
+def a_gradient_that_backward_still_reads(job):
+    job.options = job.options | {"overlap": "reduce"}
+    model, optimizer = job.start(model=WithOffsets())
+    job.train(model, optimizer, 5)
+    return {"weights": weights(model)}
+
+
 SCRIPTS = [
+    a_gradient_that_backward_still_reads,
     taken_in_a_hook,
     taken_or_assigned_before_backward,
     views_across_accumulating_passes,
