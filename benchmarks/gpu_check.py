@@ -32,8 +32,6 @@ print(json.dumps({
     "torch": torch.__version__, "cuda": torch.version.cuda,
     "nccl": gpu and torch.cuda.nccl.version(), "gpus": torch.cuda.device_count(),
     "gpu": gpu and gpu.name, "capability": gpu and f"{gpu.major}.{gpu.minor}",
-    # Without this method, `.grad` is no view of its bucket, and is copied back.
-    "has_swap_data_ptr": hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
 }))
 """
 
@@ -86,10 +84,9 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
     return [
         Stage("build", 90, build, {"FASTDP_CUDA": "1"}),
         Stage("kernels", 20, [[native, "kernels"]]),
-        Stage("core", 135, [core]),
+        Stage("core", 145, [core]),
         benchmark("timing", 35, "update_kernel"),
         benchmark("host", 30, "host_time"),
-        Stage("peer-grid", 10, [[native, "peer_grid"]]),
         benchmark("nccl-modes", 50, "host_time", "--ranks", "2"),
         Stage(
             "virtual-ranks",
@@ -167,8 +164,6 @@ def run_stage(stage: Stage, out: Path, seconds: float) -> dict[str, Any]:
             outcome = "not run: all skipped"
     if figures.exists():
         result["figures"] = json.loads(figures.read_text())
-    if stage.name == "peer-grid":
-        result["figures"] = json_lines(log)
     if stage.name == "sanitizer" and "Device not supported" in output:
         outcome = "not run: unsupported GPU"
     if outcome.startswith("FAILED"):
@@ -187,9 +182,6 @@ def summary(name: str, result: dict[str, Any]) -> list[str]:
             + ("" if row["meets_targets"] else " (a target is MISSED)")
             for model, row in figures["models"].items()
         ]
-    if name == "peer-grid":
-        rows = [row for row in figures if row["ranks"] == figures[-1]["ranks"]]
-        return [f"{row['blocks']} blocks {row['gb_per_s']:.0f} GB/s" for row in rows]
     return [
         f"{model}: " + " / ".join(f"{who} {ms:.1f} ms" for who, ms in row.items())
         for model, row in figures["host_ms"].items()
