@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fastdp
-from tests.cuda.simulation import SIMULATED, needs_hardware
+from tests.cuda.simulation import SIMULATED, claiming_to_capture
 from tests.cuda.toolkit import needs_gpu
 from tests.twins import assert_close, weights
 
@@ -57,12 +57,13 @@ def test_foreign_arrays_drive_the_kernel_through_dlpack(device, skew):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_gpu_gives_the_bits_of_the_cpu(dtype):
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_the_gpu_gives_the_bits_of_the_cpu(dtype, master_weights):
     results = []
     for device in ("cpu", "cuda"):
         model = mlp(device).to(dtype)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, amsgrad=True)
-        fused = fastdp.fuse(model, optimizer)
+        fused = fastdp.fuse(model, optimizer, master_weights=master_weights)
         for _ in range(5):
             for parameter in model.parameters():
                 parameter.grad = torch.randn(parameter.shape).to(device, dtype)
@@ -90,13 +91,14 @@ def test_training_on_a_busy_stream_of_the_scripts_own(device, overlap):
 
 
 @needs_gpu
-@needs_hardware("CUDA graphs")
-def test_graph_capture_is_refused():
-    model = mlp("cuda")
+def test_a_step_with_masters_refuses_to_be_captured():
+    model = mlp("cuda").bfloat16()
     optimizer = sgd(model)
-    fused = fastdp.fuse(model, optimizer)
-    train(fused, optimizer, torch.randn(4, 8, device="cuda"), 1)
+    fused = fastdp.fuse(model, optimizer, master_weights=True)
+    train(fused, optimizer, torch.randn(4, 8, device="cuda").bfloat16(), 1)
+    torch.cuda.synchronize()
+    capture = claiming_to_capture() if SIMULATED else torch.cuda.graph(torch.cuda.CUDAGraph())
     refusal = pytest.raises(fastdp.FastdpError, match="CUDA graph capture")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), refusal:
+    with torch.cuda.stream(torch.cuda.Stream()), capture, refusal:
         model[0].bias.detach().add_(0)  # torch objects to an empty graph
         optimizer.step()

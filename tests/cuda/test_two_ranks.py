@@ -3,7 +3,6 @@
 The `cuda_core` tests here are a short tour of the whole CUDA path.
 """
 
-import contextlib
 import copy
 import io
 import os
@@ -14,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 import fastdp
-from fastdp import torch_compat
 from tests.cuda.simulation import (
     SIMULATED,
     blocking_calls,
+    claiming_to_capture,
     configure,
     needs_hardware,
     needs_simulation,
@@ -97,7 +96,7 @@ def steps_behind_a_busy_gpu(job):
 
 @pytest.mark.cuda_core
 @on_gpus
-@pytest.mark.parametrize("overlap", ["reduce", "update"])
+@pytest.mark.parametrize("overlap", [None, "update"])
 def test_a_steady_step_never_waits_for_the_gpu(setting, overlap):
     assert run_fused(steps_behind_a_busy_gpu, setting, overlap=overlap) == [False, False]
 
@@ -184,23 +183,33 @@ def test_a_model_that_was_graphed_before_fuse_trains_as_under_ddp():
     compare(with_a_graphed_model, Setting("cuda", "nccl", False))
 
 
-def shards_a_graphed_model(job):
-    if SIMULATED:  # nothing is captured, and nothing here replays
-        torch.cuda.graph = lambda *args, **kwargs: contextlib.nullcontext()
-        torch.cuda.CUDAGraph = object
-    model = job.mlp()
-    graphed(job, model[0])
-    with pytest.raises(fastdp.FastdpError, match=r"module '0' is a CUDA graph.*shard=False"):
-        job.start(model=model)
+def captures_its_step(job):
+    job.options["process_group"] = nccl = dist.new_group(backend="nccl")
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        model, optimizer = job.start(process_group=nccl)
+        job.train(model, optimizer, 11)  # as many as DDP needs
+        inputs, graph = job.randn(5, 8), None if SIMULATED else torch.cuda.CUDAGraph()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=stream) if graph else claiming_to_capture():
+            model(inputs).square().mean().backward()
+            optimizer.step()
+        for _ in range(3 if graph else 0):
+            graph.replay()
+        if job.fused:
+            stats = model.stats()
+            assert (stats["transport"], stats["steps"], stats["fused_steps"]) == ("torch", 12, 11)
+        return {"weights": weights_of(model)}
 
 
-@needs_gpu
-def test_a_graphed_model_is_not_sharded():
-    run_fused(shards_a_graphed_model, Setting("cuda", "nccl", True))
+@pytest.mark.cuda_core
+@settings(lambda setting: setting.transport == "nccl" and not setting.shard)
+def test_a_captured_step_is_left_to_torchs_reducer_and_update(setting):
+    compare(captures_its_step, setting)
 
 
-def keeps_old_gradients(job, can_move_storage):
-    torch_compat.CAN_MOVE_STORAGE &= can_move_storage
+def keeps_old_gradients(job):
     model, optimizer = job.start()
     kept = []
     job.train(model, optimizer, 3, lambda: kept.append([p.grad for p in model.parameters()]))
@@ -208,11 +217,8 @@ def keeps_old_gradients(job, can_move_storage):
 
 
 @needs_gpu
-@pytest.mark.cuda_core
-@pytest.mark.parametrize("can_move_storage", [True, False])
-def test_gradients_that_a_script_keeps_stay_whole_on_old_and_new_torch(can_move_storage):
-    """Without `_swap_data_ptr_`, `.grad` cannot be a view of its bucket, and is copied back."""
-    compare(keeps_old_gradients, Setting("cuda", "nccl", False), can_move_storage)
+def test_gradients_that_a_script_keeps_stay_whole():
+    compare(keeps_old_gradients, Setting("cuda", "nccl", False))
 
 
 SPAWNED = """
@@ -274,8 +280,5 @@ def with_a_variable(job, name):
 
 
 @needs_gpu
-@pytest.mark.parametrize(
-    "transport, name", [("nccl", "FASTDP_NCCL_NONBLOCKING"), ("peer", "FASTDP_PEER_BLOCKS")]
-)
-def test_tuning_variables_change_no_result_and_are_checked(transport, name):
-    run_fused(with_a_variable, Setting("cuda", transport, True), name)
+def test_the_kind_of_communicator_changes_no_result_and_is_checked():
+    run_fused(with_a_variable, Setting("cuda", "nccl", True), "FASTDP_NCCL_NONBLOCKING")

@@ -94,6 +94,8 @@ def launches_in_a_step(job):
             (cap_mb, overlap, clips, with_buffers),
             (ours, theirs, buckets),
         )
+        if cap_mb == 25 and not job.setting.shard:
+            assert ours == theirs
         model.close()
 
 

@@ -3,10 +3,12 @@
 Both belong to the calling process. simulation.h lists them.
 """
 
+import contextlib
 import ctypes
 import os
 
 import pytest
+import torch
 
 SIMULATED = "FASTDP_SIMULATION" in os.environ
 
@@ -38,6 +40,22 @@ def kernel_launches():
 def blocking_calls():
     """So far, of the CUDA calls that can make the host wait: waits, allocations and frees."""
     return _variable("blocking_calls").value
+
+
+def live_objects():
+    """Allocations, streams, events and communicators, torch's included, that are not yet freed."""
+    return _variable("live_objects").value
+
+
+@contextlib.contextmanager
+def claiming_to_capture():
+    """The current stream says that it is capturing a graph, but runs its work, as one replay."""
+    claim = ctypes.CDLL(None).simulation_capture
+    claim(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    try:
+        yield
+    finally:
+        claim(None)
 
 
 def configure(**settings):

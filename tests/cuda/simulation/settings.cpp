@@ -29,9 +29,12 @@ extern "C" std::atomic<int>* simulation_variable(const char* name) {
   const std::map<std::string, std::atomic<int>*> variables{
       {"blocking_calls", &totals.blocking_calls},
       {"kernel_launches", &totals.kernel_launches},
+      {"live_objects", &live_objects},
       {"nccl_launches", &totals.nccl_launches},
       FASTDP_SIMULATION_SETTINGS(FASTDP_NAME)};
   return variables.count(name) ? variables.at(name) : nullptr;
 }
+
+extern "C" void simulation_capture(cudaStream_t stream) { capturing_stream = stream; }
 
 }  // namespace simulation

@@ -25,6 +25,8 @@ struct CUevent_st {
 
 namespace {
 
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
 struct Streams {
   std::mutex mutex;
   std::map<cudaStream_t, std::shared_ptr<CUstream_st>> all;
@@ -133,6 +135,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  CHECK(!capturing_stream || capture_mode == cudaStreamCaptureModeRelaxed,
+        "cudaStreamQuery would spoil the graph that is being captured");
   count_blocking_call();  // only ever part of a wait
   CUstream_st& target = resolve(stream);
   if (!target.worker.is_idle()) return cudaErrorNotReady;
@@ -215,7 +219,9 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t to) {
 
 // A test can make a stream claim that it is capturing, but no graph is ever recorded.
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), cudaSuccess;
+}
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
   return refuse(cudaErrorNotSupported);
