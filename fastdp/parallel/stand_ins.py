@@ -28,7 +28,7 @@ class _StandIn:
         return getattr(getattr(self._wrapper, self.name), name)
 
 
-class Reducer(_StandIn):
+class ReducerStandIn(_StandIn):
     name = "reducer"
     prepare_for_forward = _nothing
     _check_reducer_finalized = _set_ddp_runtime_logging_sample_rate = _nothing
@@ -48,6 +48,6 @@ class Reducer(_StandIn):
             coordinator.may_repeat_gradients = True
 
 
-class Logger(_StandIn):
+class LoggerStandIn(_StandIn):
     name = "logger"
     set_runtime_stats_and_log = set_error_and_log = _set_static_graph = _nothing

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
-from fastdp.parallel import arguments, stand_ins, validation
+from fastdp.parallel import arguments, validation
 from fastdp.parallel.averaging.coordinator import AveragingCoordinator
 from fastdp.parallel.buffers import Evaluations, plain_buffers
 from fastdp.parallel.coordinator import Coordinator
@@ -31,6 +31,7 @@ from fastdp.parallel.notices import Notices
 from fastdp.parallel.options import Averaging, Options, timeout_seconds
 from fastdp.parallel.peers import Peers
 from fastdp.parallel.sharding.coordinator import ShardedCoordinator, sharded_model_to_share
+from fastdp.parallel.stand_ins import LoggerStandIn, ReducerStandIn
 from fastdp.tensors import tensors_in
 
 _HOOKS = {
@@ -150,7 +151,7 @@ class DistributedDataParallel(TorchDDP):
             self._use_stand_ins()
 
     def _use_stand_ins(self) -> None:
-        self.reducer, self.logger = stand_ins.Reducer(self), stand_ins.Logger(self)  # type: ignore[assignment]
+        self.reducer, self.logger = ReducerStandIn(self), LoggerStandIn(self)  # type: ignore[assignment]
         self._uses_torchs_reducer = False
 
     def _open(self, options: Options, peers: Peers, why_torchs: str | None = None) -> Coordinator:
