@@ -8,7 +8,7 @@ and keeping what it has loaded, as most scripts do.
 
 On a CPU a peak is the kernel's high-water mark of the resident set, less what the process had
 before the model and less the pages of files. A shared page is split among those that map it. On a
-GPU it is the peak of torch's allocator plus fastdp's own buffers; NCCL's are not counted.
+GPU it is the peak of torch's allocator, which holds fastdp's buckets but not NCCL's buffers.
 """
 
 import argparse
@@ -83,15 +83,14 @@ def kib(file: str) -> dict[str, int]:
 class Meter:
     def __init__(self, device: torch.device) -> None:
         self.device, self.before = device, 0.0
-        self.peak_mib(None)
-        self.before = self.peak_mib(None)
+        self.peak_mib()
+        self.before = self.peak_mib()
 
-    def peak_mib(self, model: nn.Module | None) -> float:
+    def peak_mib(self) -> float:
         """Since the last call. Collective."""
         dist.barrier()
         if self.device.type == "cuda":
-            ours = model.stats()["bucket_bytes"] if hasattr(model, "stats") else 0
-            peak = (torch.cuda.max_memory_allocated() + ours) / 2**20
+            peak = torch.cuda.max_memory_allocated() / 2**20
             torch.cuda.reset_peak_memory_stats()
         else:
             status = kib("status")
@@ -163,10 +162,10 @@ def first_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
     peaks = []
     for steps in (2, 2):  # DDP builds its buckets again in its second step
         train(model, optimizer, args.width, steps)
-        peaks.append(meter.peak_mib(model))
+        peaks.append(meter.peak_mib())
     if row.saves:
         save(row, model, optimizer, path)
-        peaks.append(meter.peak_mib(model))
+        peaks.append(meter.peak_mib())
     return peaks
 
 
@@ -174,7 +173,7 @@ def resumed_run(row: Row, args: Any, meter: Meter, path: Path) -> list[float]:
     model, optimizer = build(row, args, meter.device)
     checkpoint = load(row, model, optimizer, path)
     train(model, optimizer, args.width, 2)
-    peak = meter.peak_mib(model)
+    peak = meter.peak_mib()
     del checkpoint
     return [peak]
 
