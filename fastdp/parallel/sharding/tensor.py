@@ -185,7 +185,7 @@ class ShardedTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:
         return repr(whole(self))
 
     def __format__(self, format_spec: str) -> str:
