@@ -185,7 +185,7 @@ class ShardedTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(whole(self))
 
     def __format__(self, format_spec: str) -> str:
