@@ -88,13 +88,13 @@ def launches_in_a_step(job):
         job.options |= {"bucket_cap_mb": cap_mb, "overlap": overlap}
         model, optimizer = job.start(model=net(with_buffers))
         ours, buckets = count(model, optimizer, clips), model.stats()["buckets"]
-        gathers = buckets if overlap == "update" else 1
-        sharding = 1 + gathers + clips if job.setting.shard else 0
+        # The step's header, a gather for each bucket, and the norms.
+        sharding = 1 + buckets + clips if job.setting.shard else 0
         assert ours == buckets + with_buffers + sharding <= theirs + sharding, (
             (cap_mb, overlap, clips, with_buffers),
             (ours, theirs, buckets),
         )
-        if cap_mb == 25 and not job.setting.shard:
+        if not (job.setting.shard or with_buffers):  # DDP broadcasts each dtype by itself
             assert ours == theirs
         model.close()
 
