@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import SGD
 
 import fastdp
+from tests.cuda.simulation import SIMULATED
 from tests.twins import compare_each, settings, weights
 
 
@@ -149,7 +150,11 @@ def a_delayed_allreduce(job):
     delayed = [(f"0.{name}", p) for name, p in net[0].named_parameters()]
     with handed_over(job, "delay_all_reduce_named_params"):
         model = wrap(
-            job, net, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=net[4].weight
+            job,
+            net,
+            device_ids=[job.device] if job.device.type == "cuda" else None,  # where torch sums them
+            delay_all_reduce_named_params=delayed,
+            param_to_hook_all_reduce=net[4].weight,
         )
     job.loss(model).backward()
     return {"weights": net[2].weight.grad}
@@ -190,9 +195,13 @@ SCRIPTS = [
     uneven_inputs_afterwards,
     compiled_autograd,
 ]
+DENSE_SCRIPTS = [script for script in SCRIPTS if script is not sparse_gradients]
 
 
 @settings(lambda setting: not setting.shard and setting.transport in ("gloo", "nccl"))
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_as_under_ddp(setting, script):
-    compare_each(SCRIPTS, setting, script)
+    scripts = DENSE_SCRIPTS if SIMULATED and setting.device == "cuda" else SCRIPTS
+    if script not in scripts:
+        pytest.skip("needs a real GPU: the simulation lacks sparse tensors")
+    compare_each(scripts, setting, script)
