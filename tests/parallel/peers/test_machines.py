@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fastdp
 from tests.network import NoNamespacesError, limited_link
-from tests.parallel.optim.test_rules import adam_and_momentum
+from tests.parallel.update.test_rules import adam_and_momentum
 from tests.ranks import run
 from tests.twins import Job, Setting, assert_close
 

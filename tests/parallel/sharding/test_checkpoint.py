@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.optim import AdamW, NAdam
 
 from fastdp.parallel.sharding.checkpoint import blocks_of
-from tests.parallel.optim.exact import cloned_state
 from tests.parallel.sharding.helpers import common_folder, fetches, fused_only, sharded
+from tests.parallel.update.exact import cloned_state
 from tests.twins import SETTINGS, Job, assert_close, compare_each, run_fused, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

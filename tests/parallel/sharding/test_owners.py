@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import optim
 
 from fastdp import FastdpError
-from tests.parallel.optim.exact import cloned_state, exact_mlp
 from tests.parallel.sharding.helpers import fused_only, sharded
+from tests.parallel.update.exact import cloned_state, exact_mlp
 from tests.twins import assert_close, compare_each, run_fused, settings, weights
 
 DENSE = [

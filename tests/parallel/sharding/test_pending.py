@@ -23,8 +23,8 @@ from fastdp.tensors import bytes_of
 from tests.cuda import simulation
 from tests.parallel import test_join, test_models
 from tests.parallel.gradients import test_aliases, test_gradients
-from tests.parallel.optim import test_adoption, test_optimizers
 from tests.parallel.sharding.helpers import fused_only
+from tests.parallel.update import test_adoption, test_optimizers
 from tests.twins import SETTINGS, compare_each, run_fused, settings, weights
 
 GLOO = SETTINGS[2]

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 
-from tests.parallel.optim.exact import cloned_state
-from tests.parallel.optim.test_saving import stored
 from tests.parallel.sharding.helpers import sharded
+from tests.parallel.update.exact import cloned_state
+from tests.parallel.update.test_saving import stored
 from tests.twins import assert_close, compare_all, compare_each
 
 OPTIMIZERS = [

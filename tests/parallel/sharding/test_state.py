@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastdp import FastdpError
 from fastdp.parallel.sharding import state as sharded_state
-from tests.parallel.optim.exact import cloned_state
-from tests.parallel.optim.test_saving import loaded, stored
 from tests.parallel.sharding.helpers import fetches, fused_only, sharded
+from tests.parallel.update.exact import cloned_state
+from tests.parallel.update.test_saving import loaded, stored
 from tests.twins import assert_close, compare_each, settings, weights
 
 

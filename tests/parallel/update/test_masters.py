@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import optim
 
 import fastdp
-from tests.parallel.optim.exact import cloned_state, exact_mlp
+from tests.parallel.update.exact import cloned_state, exact_mlp
 from tests.twins import (
     Job,
     Setting,
