@@ -219,6 +219,7 @@ class TorchCalls:
         tensor_use_count: Callable[[Tensor], int],
         storage_handle: Callable[[Any], int],
         storage_use_count: Callable[[int], int],
+        view_base: Callable[[Tensor], Tensor | None],
         will_backward_run: Callable[[Any], bool],
     ) -> None: ...
 
