@@ -5,6 +5,7 @@ The processes come from a fork server that has imported torch, so each costs mil
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -27,6 +28,7 @@ _GRACE = 3  # for the other ranks to report, once one has failed
 
 def _main(fn, rank, world_size, args, device, backend, enter, folder, pipe):
     try:
+        gc.freeze()  # or each collection would walk, and so copy, all that the fork server imported
         stacks = os.open(os.path.join(folder, f"stacks{rank}"), os.O_WRONLY | os.O_CREAT)
         faulthandler.register(signal.SIGUSR2, stacks)
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")

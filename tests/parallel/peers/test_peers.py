@@ -60,7 +60,7 @@ def gathers_and_broadcasts(peers):
 @case
 def alone_needs_no_other_rank(peers):
     if peers.rank == 1:
-        alone = peers.alone()
+        alone = Peers.alone(torch.device("cpu"), peers.timeout)
         assert (alone.rank, alone.size, alone.group, alone.timeout) == (0, 1, None, peers.timeout)
         assert alone.all_gather_json("a") == ["a"] and alone.serve(None, "nothing") is None
         alone.close()
