@@ -103,7 +103,7 @@ def report(name: str, times: dict[str, Any], targets: tuple[float, float]) -> No
                 f"  target {wanted[contender]}x {'met' if gain >= wanted[contender] else 'MISSED'}"
             )
         print(f"  {contender:14}{row.median:9.4g} {spread:20}{gain:6.2f}x{verdict}")
-    if name == "many-small":
+    if name == "many-small" and "zero" in times:  # the target is for shared memory
         ours, theirs = (times[contender].over(times[ALONE]) - 1 for contender in ("fastdp", "ddp"))
         verdict = "met" if ours / theirs <= TARGET_SHARE else "MISSED"
         print(
