@@ -62,6 +62,8 @@ def beyond_the_engine(
             yield f"parameter '{info.name}' is a {type(p).__name__}"
         elif p.dtype not in NATIVE_DTYPES:
             yield f"parameter '{info.name}' is {p.dtype}"
+        elif getattr(p, "grad_dtype", p.dtype) != p.dtype:  # which older torch lacks
+            yield f"parameter '{info.name}' has a grad_dtype of its own"
 
 
 def describe(tensor: Tensor, *more: str) -> str:
