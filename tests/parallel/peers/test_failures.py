@@ -59,8 +59,10 @@ def loses_a_rank(job, victim, moment):
             job.train(model, optimizer, 1)
         time.sleep(0.2)  # for the others to leave the barrier
         die()
+    # A step that is not sharded needs no other rank, so the loss shows in the next backward pass.
+    steps = 2 if moment == "step" and not job.setting.shard else 1
     with pytest.raises(RuntimeError, match=f"rank {victim} has exited") as caught:
-        job.train(model, optimizer, 1)
+        job.train(model, optimizer, steps)
     assert isinstance(caught.value, fastdp.FastdpError)
     assert len(optimizer.state_dict()["state"]) == 6
     time.sleep(0.5)  # as long as an interpreter takes to exit
