@@ -48,7 +48,8 @@ storage_use_count = torch._C._storage_Use_Count
 view_base = operator.attrgetter("_base")
 # Exchanges all that torch knows of two tensors, such as memory, `.grad` and autograd's hooks.
 swap_tensor_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
-make_reads_raise = torch._C._set_storage_access_error_msg  # and frees the tensor's memory
+# (tensor, message). It also frees the tensor's memory. Older versions, such as 2.10, lack it.
+make_reads_raise: Any = getattr(torch._C, "_set_storage_access_error_msg", None)
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:

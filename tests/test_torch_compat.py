@@ -83,6 +83,7 @@ def test_swapping_contents_keeps_the_object_and_its_hooks():
     assert seen == ["hook"]
 
 
+@pytest.mark.skipif(not torch_compat.make_reads_raise, reason="needs a newer torch")
 def test_a_tensor_without_memory_raises_our_message():
     tensor = torch.ones(2)
     torch_compat.make_reads_raise(tensor, "ours")

@@ -69,7 +69,11 @@ class ShardedPlan(Plan):
                 self.table.set_consumed(index, ShardedTensor.of(marker))
         # In a CPU's shared memory the ranks copy the weights themselves, so nothing can be hidden.
         defers = options.overlap == "forward" and splits and not backend.in_shared_memory
-        self.pending = PendingWeights(self, backend.stream) if defers else None
+        self.pending = (
+            PendingWeights(self, backend.stream)
+            if defers and torch_compat.make_reads_raise
+            else None
+        )
 
     def _specs(self) -> list[_C.ParameterSpec]:
         return [
