@@ -44,7 +44,10 @@ _BUILTIN_HOOKS = {
     dist.BuiltinCommHookType.FP16_COMPRESS: "fp16",
 }
 # What a copy leaves out. docs/api.md describes the pickled format.
-_NOT_COPIED = "_coordinator", "_uneven_inputs", "_evaluations", "process_group", "reducer", "logger"
+_NOT_COPIED = (
+    *("_coordinator", "_uneven_inputs", "_evaluations", "process_group", "reducer", "logger"),
+    "_bucket_config",  # its class is missing from older versions of torch
+)
 _PICKLE_VERSION = 2
 # Lets a copy that is made in this process find the wrapper that it was made of.
 _originals: "weakref.WeakValueDictionary[str, DistributedDataParallel]" = (

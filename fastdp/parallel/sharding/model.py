@@ -68,8 +68,8 @@ class ShardedModel(Coordinator):
         super().start(why_torchs_reducer)
         if self.options.overlap == "forward" and not torch_compat.make_reads_raise:
             self.notices.log(
-                f'despite overlap="forward", step() waits for the weights: torch {torch.__version__} '
-                "cannot keep a script from reading one too early. Upgrade torch."
+                'despite overlap="forward", step() waits for the weights: torch '
+                f"{torch.__version__} cannot keep a script from reading one early. Upgrade torch."
             )
         heap.return_freed_memory()  # what the first broadcast has used may exceed a rank's share
         hook = self.module.register_state_dict_pre_hook(_RequireWholeWeights(self.state))

@@ -116,9 +116,10 @@ class ShardedTensor(Tensor):
                 ShardedTensor, *form, dtype=like.dtype, device=value.device
             )
         # Compiled code would otherwise read from a null pointer.
-        torch_compat.make_reads_raise(
-            tensor, f"{value.name} is sharded, and has no memory. Pass this call its clone()."
-        )
+        if torch_compat.make_reads_raise:
+            torch_compat.make_reads_raise(
+                tensor, f"{value.name} is sharded, and has no memory. Pass this call its clone()."
+            )
         whole = value.like
         is_whole = form == (whole.shape, whole.stride(), 0) and like.dtype == whole.dtype
         tensor.sharded_value, tensor.whole_value = value, value if is_whole else None
