@@ -55,6 +55,7 @@ class Placement:
 class Bucket:
     dtype: DType
     sharded: bool
+    bits: int
     parameters: list[int]
     count: int
     shard_count: int
@@ -66,12 +67,14 @@ class Plan:
     buckets: list[Bucket]
     arena_bytes: int
     shard_bytes: int
+    ranks_per_machine: int
     def __init__(
         self,
         specs: Sequence[ParameterSpec],
         ranks: int,
         bucket_cap_bytes: int,
         compression: Compression = ...,
+        bits: int = 0,
     ) -> None: ...
 
 class Group:

@@ -19,13 +19,21 @@ class NoNamespacesError(Exception):
 @dataclass(frozen=True)
 class Link:
     namespaces: tuple[str, str]
+    ranks_per_host: int = 1
 
     def enter(self, rank):
         """Moves this thread, and those that it starts, to the rank's host."""
-        with open(f"/run/netns/{self.namespaces[rank]}") as namespace:
+        with open(f"/run/netns/{self.namespaces[rank // self.ranks_per_host]}") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), "setns")
         os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
+
+
+def bytes_sent():
+    """By all ranks of this host, over the link."""
+    with open("/proc/thread-self/net/dev") as devices:
+        (counts,) = (line.split(":")[1].split() for line in devices if f"{INTERFACE}:" in line)
+    return int(counts[8])
 
 
 def _call(command):
@@ -36,7 +44,7 @@ def _call(command):
 
 
 @contextlib.contextmanager
-def limited_link(rate):
+def limited_link(rate, ranks_per_host=1):
     """`rate` is in tc's units, such as "1gbit", and holds in each direction."""
     first, second = names = tuple(f"fastdp-{secrets.token_hex(4)}" for _ in ADDRESSES)
     with contextlib.ExitStack() as cleanup:
@@ -50,4 +58,4 @@ def limited_link(rate):
             _call(f"ip -n {name} link set lo up")
             limit = f"tbf rate {rate} burst 1mb latency 50ms"
             _call(f"tc -n {name} qdisc add dev {INTERFACE} root {limit}")
-        yield Link(names)
+        yield Link(names, ranks_per_host)

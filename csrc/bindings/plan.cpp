@@ -41,14 +41,16 @@ void bind_plan(py::module_& module) {
   py::class_<Bucket>(module, "Bucket")
       .def_readonly("dtype", &Bucket::dtype)
       .def_readonly("sharded", &Bucket::sharded)
+      .def_readonly("bits", &Bucket::bits)
       .def_readonly("parameters", &Bucket::parameters)
       .def_readonly("count", &Bucket::count)
       .def_readonly("shard_count", &Bucket::shard_count)
       .def_readonly("gradient_offset", &Bucket::gradient_offset);
 
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init<std::vector<ParameterSpec>, int, int64_t, Compression>(), "specs"_a, "ranks"_a,
-           "bucket_cap_bytes"_a, "compression"_a = Compression::kNone)
+      .def(py::init<std::vector<ParameterSpec>, int, int64_t, Compression, int>(), "specs"_a,
+           "ranks"_a, "bucket_cap_bytes"_a, "compression"_a = Compression::kNone, "bits"_a = 0)
+      .def_readwrite("ranks_per_machine", &Plan::ranks_per_machine)
       .def_readonly("placements", &Plan::placements)
       .def_readonly("buckets", &Plan::buckets)
       .def_readonly("arena_bytes", &Plan::arena_bytes)

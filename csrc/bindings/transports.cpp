@@ -22,6 +22,11 @@ class PythonCommunicator final : public Communicator {
   }
   void all_reduce(const Buffer& data, DType dtype) override { call("all_reduce", data, dtype); }
   void all_gather(const Buffer& data) override { call("all_gather", data); }
+  void all_to_all(const std::vector<Exchange>& exchanges) override {
+    std::vector<std::tuple<int, Buffer, Buffer>> list;
+    for (const auto& [rank, sent, received] : exchanges) list.emplace_back(rank, sent, received);
+    call("all_to_all", list);
+  }
   void broadcast(const Buffer& data) override { call("broadcast", data); }
   void wait() override { call("wait"); }
   void wait_for_oldest() override { call("wait_for_oldest"); }

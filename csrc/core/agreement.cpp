@@ -161,6 +161,7 @@ uint64_t digest_of(const Plan& plan) {
     digest.add(bucket.count);
     digest.add(static_cast<uint64_t>(bucket.dtype));
     digest.add(static_cast<uint64_t>(bucket.compression));
+    digest.add(bucket.bits);
   }
   return digest.value;
 }

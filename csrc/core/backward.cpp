@@ -94,6 +94,7 @@ void Engine::open_reduction() {
   const Reduction& reduction = *reduction_;
   const Step& step = reduction.step;
   const bool updates = reduction.overlap == Overlap::kUpdate;
+  if (Encoder* encoder = transport_->encoder()) encoder->rekey(*plan_, weights_);
   Header header{Operation::kBackward, updates};
   for (const int parameter : bucketed_) {
     if (reduction.entries[parameter].carried) header.gradients.add(parameter);
@@ -181,7 +182,7 @@ void Engine::update_bucket(const Bucket& bucket) {
 // can wait for the last bucket, unless a bucket is updated at once or has no arena to keep its
 // means in.
 const std::vector<int>* Engine::reported_with(int position) const {
-  if (reduction_->overlap == Overlap::kUpdate || (!has_arena() && plan_->arena_bytes > 0)) {
+  if (reduction_->overlap == Overlap::kUpdate || (!has_arena() && plan_->has_replicas())) {
     return &bucket_at(position).parameters;
   }
   return position + 1 == static_cast<int>(order_.size()) ? &bucketed_ : nullptr;
@@ -239,6 +240,7 @@ void Engine::find_room(int parameter) {
   if (!has_arena()) return;
   const Placement& placement = plan_->placements[parameter];
   const Bucket& bucket = plan_->buckets[placement.bucket];
+  if (bucket.bits) return transport_->decode_average(bucket, parameter, room);
   const Sources mean =
       packed_at(bucket, transport_->averages()->at(bucket.gradient_offset), placement.offset);
   if (mean.first == room) return;

@@ -10,6 +10,14 @@ constexpr int64_t kLeastPartBytes = 32 << 10;
 
 }  // namespace
 
+std::vector<Operand> operands_of(const Plan& plan, const Bucket& bucket) {
+  std::vector<Operand> operands;
+  for (const int index : bucket.parameters) {
+    operands.push_back({index, &plan.placements[index], nullptr, nullptr});
+  }
+  return operands;
+}
+
 std::vector<Chunk> cut_into_chunks(const Bucket& bucket, const std::vector<Operand>& operands,
                                    int ranks, int64_t part_bytes) {
   std::vector<int64_t> starts(ranks, bucket.shard_count);

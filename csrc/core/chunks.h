@@ -5,6 +5,7 @@
 //   chunks   |aaaaaa|AAAAAA|   |bbbbbb|BBBBBB|   |cccc|CCCC|     one part for each owner
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/device.h"
@@ -32,6 +33,19 @@ struct Chunk {
   int64_t part_count;  // never 0, and whole multiples of kAlignment in the weight's type
   std::vector<Segment> segments;
 };
+
+// Writes this rank's segments of a chunk, each at its Segment::in_part in `part`. An update that is
+// given no part writes only the weights.
+using Fill = std::function<void(const std::vector<Segment>& segments, char* part)>;
+
+// The staging slots through which chunks pass in turn.
+struct RingSize {
+  int64_t chunk_bytes;
+  size_t slots;
+};
+
+// All of a bucket's parameters, with no arrays.
+std::vector<Operand> operands_of(const Plan& plan, const Bucket& bucket);
 
 // At least one chunk, with parts of at most `part_bytes` in the weight's type. What lies before an
 // owner's first operand or after its last is left out.

@@ -2,19 +2,14 @@
 
 #include <algorithm>
 #include <deque>
-#include <set>
-#include <tuple>
+#include <optional>
 #include <utility>
 
+#include "core/encoded_collectives.h"
 #include "core/launch_queue.h"
 
 namespace fastdp {
 namespace {
-
-struct RingSize {
-  int64_t chunk_bytes;
-  size_t slots;
-};
 
 // A host packs one chunk while others travel. A GPU's stream does one thing at a time, and a chunk
 // holds a bucket of DDP's usual size, so that this takes one launch.
@@ -42,7 +37,7 @@ class CollectiveTransport final : public Transport {
     part_bytes_ = part_bytes_for(plan, ring.chunk_bytes, false);
     // Only a lone bucket's reports are always of one size. The size of an allreduce decides the
     // order in which the library adds.
-    const bool is_lone = plan.buckets.size() == 1 && !plan.has_shards();
+    const bool is_lone = plan.buckets.size() == 1 && plan.arena_bytes > 0;
     if (is_lone && plan.buckets[0].gradient_dtype() == DType::kFloat32 &&
         !device_->asynchronous() && queue_.trailer_capacity() <= kMostTrailerBytes) {
       trailer_bytes_ = queue_.trailer_capacity();
@@ -51,6 +46,10 @@ class CollectiveTransport final : public Transport {
     arena_ =
         obtain(plan.arena_bytes + trailer_bytes_, &Device::allocate).slice(0, plan.arena_bytes);
     shard_ = obtain(plan.shard_bytes, &Device::allocate_staging);
+    if (plan.has_encoded()) {
+      encoded_.emplace(*device_, plan, rank, queue_, shard_,
+                       [&](int64_t bytes) { return obtain(bytes, &Device::allocate_staging); });
+    }
     while (plan.has_shards() && slots_.size() < ring.slots) {
       slots_.push_back({obtain(ranks_ * part_bytes_, &Device::allocate_staging)});
     }
@@ -59,10 +58,14 @@ class CollectiveTransport final : public Transport {
 
   int64_t bytes() const override {
     return arena_.bytes + trailer_bytes_ + shard_.bytes + slots_.size() * ranks_ * part_bytes_ +
-           queue_.bytes();
+           queue_.bytes() + (encoded_ ? encoded_->bytes() : 0);
   }
   const Buffer& shard() const override { return shard_; }
   const Buffer* averages() const override { return &arena_; }
+  void decode_average(const Bucket& bucket, int parameter, char* to) override {
+    encoded_->decode_average(bucket, parameter, to);
+  }
+  Encoder* encoder() override { return encoded_ ? &encoded_->encoder() : nullptr; }
   uint64_t* report() override { return queue_.report(); }
 
   void open(uint64_t operation, int64_t words, Receiver receive) override {
@@ -79,13 +82,14 @@ class CollectiveTransport final : public Transport {
   }
 
   void reduce(const Bucket& bucket, const std::vector<Operand>& operands) override {
-    if (!bucket.sharded) return ends_.push_back(all_reduce(bucket, operands));
+    if (bucket.bits) return ends_.push_back(encoded_->reduce(bucket, operands));
+    if (!bucket.sharded) return ends_with(all_reduce(bucket, operands));
     uint64_t last = 0;
     for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, part_bytes_)) {
       Slot& slot = next_slot();
       last = slot.launch = reduce_scatter(bucket, chunk, slot.memory);
     }
-    ends_.push_back(last);
+    ends_with(last);
   }
 
   void gather(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
@@ -96,14 +100,19 @@ class CollectiveTransport final : public Transport {
       const Chunk all = cut_into_chunks(bucket, operands, ranks_, bucket.bytes()).front();
       const Buffer memory =
           device_->allocate_staging(ranks_ * all.part_count * size_of(bucket.dtype));
-      return ends_.push_back(all_gather(bucket, all, fill, memory));
+      return ends_with(all_gather(bucket, all, fill, memory));
     }
     uint64_t last = 0;
     for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, part_bytes_)) {
       Slot& slot = next_slot();
       last = slot.launch = all_gather(bucket, chunk, fill, slot.memory);
     }
-    ends_.push_back(last);
+    ends_with(last);
+  }
+
+  void gather_changes(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
+                      bool is_left_running) override {
+    ends_.push_back(encoded_->gather_changes(bucket, operands, fill, is_left_running));
   }
 
   void wait(size_t spared) override {
@@ -118,6 +127,8 @@ class CollectiveTransport final : public Transport {
     Buffer memory;
     uint64_t launch = 0;  // the latest that used it
   };
+
+  void ends_with(uint64_t launch) { ends_.push_back(std::make_shared<uint64_t>(launch)); }
 
   Slot& next_slot() {
     Slot& slot = slots_[turns_++ % slots_.size()];
@@ -201,21 +212,21 @@ class CollectiveTransport final : public Transport {
   // One of each shape that a step over all parameters makes.
   std::vector<Transfer> distinct_transfers(const Plan& plan) const {
     std::vector<Transfer> transfers;
-    std::set<std::tuple<Collective, DType, int64_t>> seen;
-    const auto add = [&](const Transfer& t) {
-      if (seen.insert({t.collective, t.dtype, t.data.bytes}).second) transfers.push_back(t);
+    const auto add = [&](const Transfer& transfer) {
+      const auto is_alike = [&](const Transfer& t) { return t.shape() == transfer.shape(); };
+      if (std::none_of(transfers.begin(), transfers.end(), is_alike)) transfers.push_back(transfer);
     };
+    if (encoded_) {
+      for (const Transfer& transfer : encoded_->transfers()) add(transfer);
+    }
     for (const Bucket& bucket : plan.buckets) {
       if (!bucket.sharded) {
-        add(reducing(bucket));
+        if (!bucket.bits) add(reducing(bucket));
         continue;
       }
-      std::vector<Operand> operands;
-      for (const int index : bucket.parameters) {
-        operands.push_back({index, &plan.placements[index], nullptr, nullptr});
-      }
+      const std::vector<Operand> operands = operands_of(plan, bucket);
       for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, part_bytes_)) {
-        add(scattering(bucket, chunk, slots_.front().memory));
+        if (!bucket.bits) add(scattering(bucket, chunk, slots_.front().memory));
         add(gathering(bucket, chunk, slots_.front().memory));
       }
     }
@@ -232,7 +243,8 @@ class CollectiveTransport final : public Transport {
   uint64_t turns_ = 0;
   std::shared_ptr<Communicator> communicator_;
   LaunchQueue queue_;
-  std::deque<uint64_t> ends_;  // the last launch of each reduction or gather not yet waited for
+  std::optional<EncodedCollectives> encoded_;
+  std::deque<Progress> ends_;  // of each reduction or gather not yet waited for
 };
 
 }  // namespace

@@ -13,6 +13,15 @@ struct Transfer {
   Collective collective;
   DType dtype;  // kByte unless it sums
   Buffer data;
+  Subgroup subgroup = {};
+
+  TransferShape shape() const { return {collective, dtype, data.bytes, subgroup}; }
+};
+
+// What goes to one other rank, and where as many bytes from it go.
+struct Exchange {
+  int rank;
+  Buffer sent, received;
 };
 
 // In-place collectives on device memory. Each starts after the device's work so far, and the
@@ -27,6 +36,7 @@ class Communicator {
   virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
   virtual void all_reduce(const Buffer& data, DType dtype) = 0;
   virtual void all_gather(const Buffer& data) = 0;
+  virtual void all_to_all(const std::vector<Exchange>& exchanges) = 0;
   // From rank 0.
   virtual void broadcast(const Buffer& data) = 0;
   virtual void wait() = 0;

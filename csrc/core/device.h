@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/codec_task.h"
 #include "core/error.h"
 #include "core/stopwatch.h"
 #include "core/tasks.h"
@@ -114,6 +115,7 @@ class Device {
   virtual void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) = 0;
   virtual void checksum(const std::vector<ChecksumTask>& tasks) = 0;
   virtual void update(const UpdateBatch& batch) = 0;
+  virtual void transcode(const CodecBatch& batch) = 0;
 
   // Fails with a TrainingError if the reports differ in their first `words` words. A GPU says so at
   // a later check, and until then its kernels do nothing.

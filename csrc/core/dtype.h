@@ -19,7 +19,7 @@ constexpr int64_t size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kByte ? 1 : 2;
 }
 
-// How gradients that belong to fp32 weights are stored while they travel.
+// How gradients that belong to fp32 weights are stored while they travel, unless they are encoded.
 enum class Compression { kNone, kBFloat16, kFloat16 };
 
 constexpr DType stored_as(DType dtype, Compression compression) {

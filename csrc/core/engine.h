@@ -159,9 +159,10 @@ class Engine {
   void update_pieces(const Step& step);
   void update_and_gather(const std::vector<Hyper>& groups, const std::vector<Update>& updates,
                          bool leaves_gathering);
+  std::vector<Operand> sharded_weights(const std::vector<Update>& updates) const;
+  void remember_weights(const Step& step);
   void copy_weights(const Step& step);
-  void gather(const std::vector<Update>& updates, const Transport::Fill& fill,
-              bool leaves_gathering);
+  void gather(const std::vector<Update>& updates, const Fill& fill, bool leaves_gathering);
 
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Device> device_;

@@ -15,15 +15,30 @@
 
 namespace fastdp {
 
-enum class Collective { kReduceScatter, kAllReduce, kAllGather, kBroadcast };
+enum class Collective {
+  kReduceScatter,
+  kAllReduce,
+  kAllGather,
+  kBroadcast,
+  // These two are among a subgroup. Every rank is in one of the same size, and all start together.
+  kAllToAll,  // a part to send to each member, and then one to receive from each but oneself
+  kSubgroupGather,
+};
+
+// Equally spaced ranks, of which this one has the index `own`.
+struct Subgroup {
+  int first = 0, stride = 0, size = 0, own = 0;
+};
 
 struct TransferShape {
   Collective collective;
   DType dtype;
   int64_t bytes;
+  Subgroup subgroup = {};
 
   bool operator==(const TransferShape& other) const {
-    return collective == other.collective && dtype == other.dtype && bytes == other.bytes;
+    return collective == other.collective && dtype == other.dtype && bytes == other.bytes &&
+           subgroup.stride == other.subgroup.stride && subgroup.size == other.subgroup.size;
   }
 };
 

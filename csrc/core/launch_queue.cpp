@@ -85,7 +85,7 @@ void LaunchQueue::drain() {
 void LaunchQueue::pair_up(uint64_t operation, const Launch& launch) {
   Opening actual{operation, launch.board.bytes, {}};
   for (const Transfer& transfer : launch.transfers) {
-    actual.transfers.push_back({transfer.collective, transfer.dtype, transfer.data.bytes});
+    actual.transfers.push_back(transfer.shape());
   }
   const Opening* forecast = communicator_->forecast.next();
   const Opening header_alone{operation,
@@ -99,7 +99,7 @@ void LaunchQueue::pair_up(uint64_t operation, const Launch& launch) {
   for (const TransferShape& shape : expected.transfers) {
     // Only a wrong forecast allocates.
     const Buffer data = forecast ? device_.allocate_staging(shape.bytes) : header_board_;
-    dummy.transfers.push_back({shape.collective, shape.dtype, data});
+    dummy.transfers.push_back({shape.collective, shape.dtype, data, shape.subgroup});
   }
   const Transfer& first = dummy.transfers.front();
   dummy.board = first.collective == Collective::kAllGather

@@ -12,6 +12,9 @@
 
 namespace fastdp {
 
+// The latest of a series of launches, each of which is made when the one before has arrived.
+using Progress = std::shared_ptr<uint64_t>;
+
 // Reports wait for the next launch, and all of them leave with it in one all-gather. A library on
 // the host charges for each collective, so there they can instead be a trailer to an fp32
 // allreduce:
@@ -20,7 +23,7 @@ namespace fastdp {
 //   rest
 class LaunchQueue {
  public:
-  // One launch's data, and what is to be done when it has arrived.
+  // One launch's data, and what is to be done when it has arrived, which may be to launch more.
   struct Payload {
     std::optional<Transfer> transfer;
     std::function<void()> then = nullptr;
@@ -40,8 +43,12 @@ class LaunchQueue {
 
   // Returns the launch's number, counting from 1.
   uint64_t launch(Payload payload);
+  uint64_t launched() const { return launched_; }
   // Finishes the launches up to that one, in order.
   void wait_for(uint64_t number);
+  void wait_for(const Progress& progress) {
+    for (uint64_t done = 0; done != *progress;) wait_for(done = *progress);
+  }
   // Launches any reports, and finishes everything.
   void drain();
 

@@ -48,10 +48,13 @@ PeerTransport::PeerTransport(std::shared_ptr<Device> device, const Plan& plan, i
       slot_bytes_(slot_bytes(ranks_, memory.part_bytes)),
       memory_(std::move(memory)),
       shard_(std::move(shard)),
-      board_(device_->allocate_staging(ranks_ * report_bytes_)) {}
+      board_(device_->allocate_staging(ranks_ * report_bytes_)) {
+  if (plan.has_encoded()) encoder_.emplace(*device_, plan, rank, memory_.part_bytes);
+}
 
 int64_t PeerTransport::bytes() const {
-  return memory_.staging[rank_].bytes + shard_.bytes + board_.bytes;
+  return memory_.staging[rank_].bytes + shard_.bytes + board_.bytes +
+         (encoder_ ? encoder_->bytes() : 0);
 }
 
 // Two reports take turns. We write number n + 1 after all have reported n, and so have read n - 1.
@@ -90,6 +93,10 @@ void PeerTransport::broadcast(char* data, int64_t bytes) {
 
 void PeerTransport::reduce(const Bucket& bucket, const std::vector<Operand>& operands) {
   for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, memory_.part_bytes)) {
+    if (bucket.bits) {
+      reduce_encoded(bucket, chunk);
+      continue;
+    }
     scatter(bucket, chunk);
     std::vector<SumTask> sums;
     for (const Segment& segment : segments_of(chunk, rank_)) {
@@ -156,6 +163,33 @@ void PeerTransport::gather(const Bucket& bucket, const std::vector<Operand>& ope
                                   shard_.bytes > kCacheBytes));
     }
     device_->copy(tasks);
+  }
+}
+
+Encoder::PartOf PeerTransport::gathered_parts() const {
+  return [this](int owner) { return part_of(owner, rounds_, owner); };
+}
+
+void PeerTransport::reduce_encoded(const Bucket& bucket, const Chunk& chunk) {
+  device_->transcode(encoder_->encode_terms(
+      bucket, chunk, [&](int owner) { return part_of(owner, rounds_ + 1, rank_); }));
+  meet(Counter::kStaged, ++rounds_);
+  const Encoder::Terms terms{slot_of(rank_, rounds_), memory_.part_bytes, ranks_};
+  if (bucket.sharded) {
+    return device_->transcode(encoder_->accumulate_mean(bucket, chunk, terms, shard_));
+  }
+  device_->transcode(
+      encoder_->encode_mean(bucket, chunk, terms, part_of(rank_, rounds_ + 1, rank_)));
+  meet(Counter::kStaged, ++rounds_);
+  device_->transcode(encoder_->decode_means(bucket, chunk, gathered_parts()));
+}
+
+void PeerTransport::gather_changes(const Bucket& bucket, const std::vector<Operand>& operands,
+                                   const Fill& fill, bool) {
+  for (const Chunk& chunk : cut_into_chunks(bucket, operands, ranks_, memory_.part_bytes)) {
+    encoder_->encode_changes(bucket, chunk, fill, part_of(rank_, rounds_ + 1, rank_));
+    meet(Counter::kStaged, ++rounds_);
+    device_->transcode(encoder_->add_changes(bucket, chunk, gathered_parts()));
   }
 }
 

@@ -16,6 +16,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/transport.h"
@@ -51,6 +52,9 @@ class PeerTransport : public Transport {
   void reduce(const Bucket& bucket, const std::vector<Operand>& operands) override;
   void gather(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
               bool is_left_running) override;
+  void gather_changes(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
+                      bool is_left_running) override;
+  Encoder* encoder() override { return encoder_ ? &*encoder_ : nullptr; }
 
  protected:
   PeerTransport(std::shared_ptr<Device> device, const Plan& plan, int rank, PeerMemory memory,
@@ -67,6 +71,8 @@ class PeerTransport : public Transport {
   void scatter(const Bucket& bucket, const Chunk& chunk);
   Sources mean_of(const Bucket& bucket, const Segment& segment) const;
   void collect_means(const Bucket& bucket, const Chunk& chunk);
+  void reduce_encoded(const Bucket& bucket, const Chunk& chunk);
+  Encoder::PartOf gathered_parts() const;
 
   std::shared_ptr<Device> device_;
   int rank_;
@@ -74,6 +80,7 @@ class PeerTransport : public Transport {
   int64_t report_bytes_, slot_bytes_;
   PeerMemory memory_;
   Buffer shard_, board_;
+  std::optional<Encoder> encoder_;
   uint64_t reports_ = 0, rounds_ = 0;  // so far
 };
 

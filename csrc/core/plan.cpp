@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -89,9 +90,13 @@ class PaddingBudget {
 // its lowest parameter is ready, which gives the order.
 std::vector<Bucket> fill_buckets(const std::vector<ParameterSpec>& specs,
                                  const std::vector<Placement>& placements, int ranks,
-                                 int64_t cap_bytes) {
-  using Kind = std::tuple<DType, Role, int>;
-  const auto kind_of = [](const ParameterSpec& s) { return Kind{s.dtype, s.role, s.optimizer}; };
+                                 int64_t cap_bytes, int bits) {
+  if (bits != 0 && bits != 4 && bits != 8) throw InputError(text("no codec has ", bits, " bits"));
+  using Kind = std::tuple<DType, Role, int, int>;
+  const auto bits_of = [&](const ParameterSpec& s) { return s.count > kMostExactCount ? bits : 0; };
+  const auto kind_of = [&](const ParameterSpec& s) {
+    return Kind{s.dtype, s.role, s.optimizer, bits_of(s)};
+  };
   std::map<Kind, PaddingBudget> budgets;
   for (size_t index = 0; index < specs.size(); ++index) {
     if (placements[index].owner < 0) continue;
@@ -101,6 +106,7 @@ std::vector<Bucket> fill_buckets(const std::vector<ParameterSpec>& specs,
 
   std::vector<Bucket> buckets;
   std::map<Kind, size_t> open;
+  std::optional<size_t> first;
   for (int index = static_cast<int>(specs.size()) - 1; index >= 0; --index) {
     const ParameterSpec& spec = specs[index];
     if (spec.role != Role::kReplicated && spec.role != Role::kSharded) continue;
@@ -108,9 +114,12 @@ std::vector<Bucket> fill_buckets(const std::vector<ParameterSpec>& specs,
     const auto [entry, is_new] = open.try_emplace(kind_of(spec), buckets.size());
     if (is_new) buckets.push_back({spec.dtype, spec.role == Role::kSharded, {}});
     Bucket& bucket = buckets[entry->second];
+    bucket.bits = bits_of(spec);
     bucket.parameters.push_back(index);
     bucket.count += spec.count;
-    const int64_t cap = entry->second == 0 ? std::min(cap_bytes, kFirstBucketBytes) : cap_bytes;
+    // Beside encoded buckets, an exact one takes all of backward to fill.
+    if (!first && bucket.bits == bits) first = entry->second;
+    const int64_t cap = entry->second == first ? std::min(cap_bytes, kFirstBucketBytes) : cap_bytes;
     const int owner = placements[index].owner;
     PaddingBudget* budget = owner < 0 ? nullptr : &budgets.at(kind_of(spec));
     if (budget) budget->add(owner, padded_count(spec));
@@ -135,11 +144,11 @@ std::vector<Piece> cut_into_pieces(int64_t offset, int64_t count, int64_t shard_
 }  // namespace
 
 Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes,
-           Compression compression)
+           Compression compression, int bits)
     : parameters(std::move(specs)),
       ranks(ranks),
       placements(choose_owners(parameters, ranks)),
-      buckets(fill_buckets(parameters, placements, ranks, bucket_cap_bytes)) {
+      buckets(fill_buckets(parameters, placements, ranks, bucket_cap_bytes, bits)) {
   for (size_t b = 0; b < buckets.size(); ++b) {
     Bucket& bucket = buckets[b];
     const int64_t unit = kAlignment / size_of(bucket.dtype);
@@ -160,11 +169,20 @@ Plan::Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes
       placement.pieces =
           cut_into_pieces(placement.offset, parameters[index].count, bucket.shard_count);
     }
-    if (bucket.dtype == DType::kFloat32) bucket.compression = compression;
+    if (bucket.bits && !bucket.sharded) continue;
+    if (bucket.dtype == DType::kFloat32 && !bucket.bits) bucket.compression = compression;
     int64_t& end = bucket.sharded ? shard_bytes : arena_bytes;
     bucket.gradient_offset = end;
     end += bucket.sharded ? bucket.bytes() / ranks : round_up(bucket.gradient_bytes(), kAlignment);
   }
+}
+
+bool Plan::has_replicas() const {
+  return std::any_of(buckets.begin(), buckets.end(), [](const Bucket& b) { return !b.sharded; });
+}
+
+bool Plan::has_encoded() const {
+  return std::any_of(buckets.begin(), buckets.end(), [](const Bucket& b) { return b.bits; });
 }
 
 Piece Plan::piece_of(int parameter, int owner) const {

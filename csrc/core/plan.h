@@ -21,6 +21,8 @@
 namespace fastdp {
 
 inline constexpr int64_t kAlignment = 256;
+// Biases and the gains of norms are few, and a model is sensitive to them.
+inline constexpr int64_t kMostExactCount = 4096;
 
 constexpr int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -65,6 +67,10 @@ struct Bucket {
   // Bytes into Transport::shard() if it is sharded, and otherwise into Transport::averages().
   int64_t gradient_offset = 0;
   Compression compression = Compression::kNone;
+  int bits = 0;  // 8 or 4 if it travels through the codec, and then it has no place in averages()
+
+  // A 16-bit weight cannot absorb a small change, so it travels as it is.
+  bool encodes_changes() const { return bits && sharded && dtype == DType::kFloat32; }
 
   // Of the weights.
   int64_t bytes() const { return count * size_of(dtype); }
@@ -76,11 +82,14 @@ struct Bucket {
 
 // Equal arguments give equal plans, so ranks that compared their models need not compare this.
 struct Plan {
+  // With `bits`, parameters of more than kMostExactCount elements get buckets that are encoded.
   Plan(std::vector<ParameterSpec> specs, int ranks, int64_t bucket_cap_bytes,
-       Compression compression = Compression::kNone);
+       Compression compression = Compression::kNone, int bits = 0);
 
   int size() const { return static_cast<int>(parameters.size()); }
   bool has_shards() const { return shard_bytes > 0; }
+  bool has_replicas() const;
+  bool has_encoded() const;
   // Empty if `owner` has none of that parameter. No rank has two pieces of one.
   Piece piece_of(int parameter, int owner) const;
 
@@ -93,6 +102,9 @@ struct Plan {
   // If positive, it replaces the size of chunk that a transport would choose. Results do not depend
   // on it, except through the order in which a collective library adds.
   int64_t chunk_bytes = 0;
+  // A divisor of `ranks`, if each run of that many is on a machine of its own. Encoded gradients
+  // are then summed there first.
+  int ranks_per_machine = 1;
 };
 
 }  // namespace fastdp

@@ -12,6 +12,7 @@ void Engine::step(const Step& step, Stream stream) {
     begin_step(step, stream);
     if (step.leaves_gathering && device_->asynchronous()) {
       // The update runs by itself, so that the caller's stream may go on to use the state.
+      remember_weights(step);
       update_pieces(step);
       device_->lead(stream);
       return copy_weights(step);
@@ -25,6 +26,7 @@ void Engine::open_step(const Step& step, Stream stream) {
   guarded(false, [&] {
     validate(step, false);
     begin_step(step, stream);
+    remember_weights(step);
     updating_ = true;  // until the weights have been gathered
     device_->lead(stream);
   });
@@ -67,6 +69,7 @@ void Engine::begin_step(const Step& step, Stream stream) {
   step_stream_ = stream;
   device_->follow(stream);
   if (!transport_) return;
+  if (Encoder* encoder = transport_->encoder()) encoder->rekey(*plan_, weights_);
   compare_step({Operation::kStep, step.optimizer}, step);
   transport_->wait();
   compare_edited_gradients(step);
@@ -167,12 +170,29 @@ void Engine::update_and_gather(const std::vector<Hyper>& groups, const std::vect
       const Update& update = updates[i];
       const int64_t start = segment.in_shard - plan_->piece_of(update.parameter, rank_).in_shard;
       UpdateTask task = slice_of(own_task(update, scalars[i]), update.dtype, start, segment.count);
-      task.copy = part + segment.in_part * size_of(update.dtype);
+      if (part) task.copy = part + segment.in_part * size_of(update.dtype);
       batches.add(update, groups[update.group], task);
     }
     batches.run(*device_);
   };
   gather(updates, update_into, leaves_gathering);
+}
+
+std::vector<Operand> Engine::sharded_weights(const std::vector<Update>& updates) const {
+  std::vector<Operand> operands;
+  for (const Update& update : updates) {
+    if (!is_sharded(update)) continue;
+    operands.push_back(
+        {update.parameter, &plan_->placements[update.parameter], nullptr, update.weight});
+  }
+  return operands;
+}
+
+// For a step that ends with copy_weights.
+void Engine::remember_weights(const Step& step) {
+  if (Encoder* encoder = transport_ ? transport_->encoder() : nullptr) {
+    encoder->remember(*plan_, sharded_weights(step.updates));
+  }
 }
 
 void Engine::copy_weights(const Step& step) {
@@ -186,20 +206,23 @@ void Engine::copy_weights(const Step& step) {
     device_->copy(tasks);
   };
   gather(step.updates, copy_into, step.leaves_gathering);
+  if (Encoder* encoder = transport_ ? transport_->encoder() : nullptr) encoder->forget();
 }
 
-void Engine::gather(const std::vector<Update>& updates, const Transport::Fill& fill,
-                    bool leaves_gathering) {
+void Engine::gather(const std::vector<Update>& updates, const Fill& fill, bool leaves_gathering) {
   std::vector<std::vector<Operand>> by_bucket(order_.size());
-  for (const Update& update : updates) {
-    if (!is_sharded(update)) continue;
-    const Placement& placement = plan_->placements[update.parameter];
-    by_bucket[placement.bucket].push_back({update.parameter, &placement, nullptr, update.weight});
+  for (const Operand& operand : sharded_weights(updates)) {
+    by_bucket[operand.placement->bucket].push_back(operand);
   }
   // The forward pass needs first what the backward pass reached last.
   for (auto bucket = order_.rbegin(); bucket != order_.rend(); ++bucket) {
     if (by_bucket[*bucket].empty()) continue;
-    transport_->gather(plan_->buckets[*bucket], by_bucket[*bucket], fill, leaves_gathering);
+    const Bucket& layout = plan_->buckets[*bucket];
+    if (layout.encodes_changes()) {
+      transport_->gather_changes(layout, by_bucket[*bucket], fill, leaves_gathering);
+    } else {
+      transport_->gather(layout, by_bucket[*bucket], fill, leaves_gathering);
+    }
     if (!leaves_gathering) continue;
     if (device_->asynchronous()) transport_->wait();  // which only puts it on the side stream
     device_->record(events_[*bucket].get());

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "rules/hash.h"
 #include "rules/rules.h"
 
 namespace fastdp {
@@ -66,24 +67,14 @@ struct SquaresTask {
   double* out;  // zero beforehand
 };
 
-// *out = the sum over the bytes' little-endian 32-bit words of checksum_term, the last word padded
-// with zeros. `data` may have any alignment.
+// *out += the sum of keyed_hash over the bytes' little-endian 32-bit words, the last one padded
+// with zeros. That is one-to-one, so a change in one word always shows, and far from linear, so
+// other changes cancel once in about 2^32 times. `data` may have any alignment.
 struct ChecksumTask {
   const char* data;
   int64_t bytes;
-  uint64_t* out;  // zero beforehand
+  uint64_t* out;
 };
-
-// MurmurHash3's finalizer, of the word keyed by its place. It is one-to-one, so a change in one
-// word always shows, and far from linear, so other changes cancel once in about 2^32 times. A sum
-// of such terms may be taken in any order.
-template <class Word>  // uint32_t, or a vector of them
-FASTDP_INLINE Word checksum_term(Word word, Word index) {
-  Word x = word ^ (index + 1) * 0x9e3779b9u;
-  x = (x ^ x >> 16) * 0x85ebca6bu;
-  x = (x ^ x >> 13) * 0xc2b2ae35u;
-  return x ^ x >> 16;
-}
 
 // With a master, the update starts from it wherever it rounds to the weight, and from the weight
 // elsewhere. That takes in weights that the script loaded or edited, and a master that is still 0.

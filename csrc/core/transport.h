@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/chunks.h"
+#include "core/encoder.h"
 #include "core/group.h"
 
 namespace fastdp {
@@ -43,9 +43,6 @@ using Receiver = std::function<void(const Board& board, int64_t words)>;
 // so a check costs no launch of its own.
 class Transport {
  public:
-  // Writes this rank's segments of a chunk, each at its Segment::in_part in `part`.
-  using Fill = std::function<void(const std::vector<Segment>& segments, char* part)>;
-
   virtual ~Transport() = default;
 
   // The device memory that this rank holds.
@@ -55,7 +52,11 @@ class Transport {
   // The arena in which replicated buckets are averaged and keep their means, if there is one. If
   // not, exchange does not queue, and calls its receiver before it returns.
   virtual const Buffer* averages() const { return nullptr; }
+  // Writes a parameter's mean from that arena, if its bucket is encoded.
+  virtual void decode_average(const Bucket&, int /*parameter*/, char* /*to*/) {}
   virtual OneSided* one_sided() { return nullptr; }
+  // Null unless some bucket is encoded.
+  virtual Encoder* encoder() = 0;
 
   // Where to write the words that the next open or exchange sends. Those of one launch may add up
   // to report_capacity(plan).
@@ -76,6 +77,9 @@ class Transport {
   // the other ranks with no further call on this one.
   virtual void gather(const Bucket& bucket, const std::vector<Operand>& operands, const Fill& fill,
                       bool is_left_running) = 0;
+  // The same for the weights of a bucket that encodes_changes(). See Encoder::encode_changes.
+  virtual void gather_changes(const Bucket& bucket, const std::vector<Operand>& operands,
+                              const Fill& fill, bool is_left_running) = 0;
   // Starts what is queued, and waits for all but the latest `spared` reductions and gathers.
   virtual void wait([[maybe_unused]] size_t spared = 0) {}
 

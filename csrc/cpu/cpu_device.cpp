@@ -135,6 +135,13 @@ void CpuDevice::update(const UpdateBatch& batch) {
                  });
 }
 
+void CpuDevice::transcode(const CodecBatch& batch) {
+  for_each_slice(batch.tasks, &CodecTask::count, threads_,
+                 [&](const CodecTask& task, int64_t start, int64_t count) {
+                   kernels_.transcode(batch, slice_of(task, batch, start, count));
+                 });
+}
+
 void CpuDevice::compare(const Board& board, int64_t words, const Explain& explain) {
   if (const auto difference = first_difference(board, words)) {
     throw TrainingError((*explain)(*difference));

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/codec_task.h"
 #include "core/tasks.h"
 
 namespace fastdp::cpu {
@@ -16,6 +17,7 @@ struct Kernels {
   // `first_word` is the index of the task's first word within its parameter.
   uint64_t (*checksum)(const ChecksumTask& task, int64_t first_word);
   void (*update)(rules::FormulaId formula, DType dtype, bool master, const UpdateTask& task);
+  void (*transcode)(const CodecBatch& batch, const CodecTask& task);  // not the batch's own tasks
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512;

@@ -25,6 +25,12 @@ struct Avx2 {
     return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
                                     _mm256_extracti128_si256((__m256i)x, 1));
   }
+  static uint32_t largest(Words x) {
+    __m128i m =
+        _mm_max_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(m, _mm_shuffle_epi32(m, 0xb1)));
+  }
   static void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }
 };

@@ -28,6 +28,13 @@ struct Avx512 {
   }
   static Words extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)x); }
   static Halves shorten(Words x) { return (Halves)_mm512_maskz_cvtepi32_epi16(kAll, (__m512i)x); }
+  static uint32_t largest(Words x) {
+    const __m256i half = _mm256_max_epi32(_mm512_maskz_extracti32x8_epi32(0xff, (__m512i)x, 0),
+                                          _mm512_maskz_extracti32x8_epi32(0xff, (__m512i)x, 1));
+    __m128i m = _mm_max_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(m, _mm_shuffle_epi32(m, 0xb1)));
+  }
   static void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }
 };

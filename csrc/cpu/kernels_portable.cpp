@@ -49,6 +49,11 @@ struct Portable {
     return shorten(result | (bits >> 16 & 0x8000));
   }
 
+  static uint32_t largest(Words x) {
+    const uint32_t low = x[0] > x[1] ? x[0] : x[1], high = x[2] > x[3] ? x[2] : x[3];
+    return low > high ? low : high;
+  }
+
   static void stream(float* to, Floats x) { __builtin_memcpy(to, &x, sizeof x); }
   static void fence() {}
 };

@@ -7,6 +7,7 @@
 //   low_doubles(Floats) and high_doubles(Floats);
 //   square_root(Floats); widen_half(Halves); narrow_half(Floats);
 //   extend(Halves) to Words and shorten(Words), all below 2^16, to Halves;
+//   largest(Words), over lanes that are all below 2^31;
 //   stream(to, Floats), an aligned store past the cache; and fence(), which orders such stores.
 #pragma once
 

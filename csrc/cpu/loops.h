@@ -3,10 +3,9 @@
 // Tasks are taken by value: the compiler then knows that no store can change them.
 #pragma once
 
+#include "cpu/codec_loops.h"
 #include "cpu/kernels.h"
 #include "cpu/lanes.h"
-
-#define FASTDP_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace fastdp::cpu {
 
@@ -127,7 +126,7 @@ struct Loops {
     for (; 4 * (i + kLanes) <= bytes; i += kLanes, indices += kLanes) {
       Access<Isa, float>::fetch_ahead(data, i);
       const Pairs terms =
-          (Pairs)checksum_term(Access<Isa, float>::load_bits(data, i, kLanes), indices);
+          (Pairs)keyed_hash(Access<Isa, float>::load_bits(data, i, kLanes), indices);
       pairs += terms;
       highs += terms >> 32;
     }
@@ -136,7 +135,7 @@ struct Loops {
     for (; 4 * i < bytes; ++i) {
       uint32_t word = 0;
       __builtin_memcpy(&word, data + 4 * i, bytes - 4 * i < 4 ? bytes - 4 * i : 4);
-      result += checksum_term<uint32_t>(word, first_word + i);
+      result += keyed_hash<uint32_t>(word, first_word + i);
     }
     return result;
   }
@@ -216,6 +215,7 @@ struct Loops {
             });
           });
         },
+        CodecLoops<Isa>::transcode,
     };
   }
 };

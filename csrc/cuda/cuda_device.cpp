@@ -47,6 +47,7 @@ CudaDevice::CudaDevice(int gpu, const Group& group) : group_(group) {
   stream_ = std::make_shared<SideStream>(gpu);
   load_update_kernels();
   load_sum_kernels();
+  load_codec_kernels();
   load_control_kernels();
   const Buffer status = stream_->allocate_mapped(sizeof(Status));
   watchdog_ = std::make_shared<Watchdog>(gpu, status, group.rank, group.timeout);
@@ -168,6 +169,11 @@ void CudaDevice::checksum(const std::vector<ChecksumTask>& tasks) {
 void CudaDevice::update(const UpdateBatch& batch) {
   const OnGpu on(gpu());
   launch_update(queue_, batch);
+}
+
+void CudaDevice::transcode(const CodecBatch& batch) {
+  const OnGpu on(gpu());
+  launch_transcode(queue_, batch);
 }
 
 void CudaDevice::compare(const Board& board, int64_t words, const Explain& explain) {

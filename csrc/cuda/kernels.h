@@ -21,7 +21,7 @@ inline constexpr int kResidentBlocks = 3;
 struct Queue {
   cudaStream_t stream;
   StopFlags flags;
-  int threads;  // per block: a power of two, at most kMaxThreads
+  int threads;  // per block: a power of two, from 4 to kMaxThreads
 };
 
 // update.cu
@@ -37,6 +37,10 @@ void launch_sum(const Queue& queue, DType dtype, const std::vector<SumTask>& tas
 void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<SquaresTask>& tasks,
                         double* scratch);
 void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks);
+
+// codec.cu
+
+void launch_transcode(const Queue& queue, const CodecBatch& batch);
 
 // control.cu. Copies are kernels too, so that they stop with the rest: a failed rank no longer
 // waits, and must not run ahead and overwrite a report that another rank has yet to read.
@@ -55,6 +59,7 @@ void launch_barrier(const Queue& queue, const Barrier& barrier, Counter counter)
 // for another rank, that is a deadlock. So each file's kernels are loaded at the start.
 void load_update_kernels();
 void load_sum_kernels();
+void load_codec_kernels();
 void load_control_kernels();
 
 }  // namespace fastdp::cuda

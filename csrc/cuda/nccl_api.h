@@ -50,6 +50,8 @@ struct Api {
   Result (*ReduceScatter)(const void*, void*, size_t, Type, Reduction, Comm*, cudaStream_t);
   Result (*AllGather)(const void*, void*, size_t, Type, Comm*, cudaStream_t);
   Result (*Broadcast)(const void*, void*, size_t, Type, int, Comm*, cudaStream_t);
+  Result (*Send)(const void*, size_t, Type, int, Comm*, cudaStream_t);
+  Result (*Recv)(void*, size_t, Type, int, Comm*, cudaStream_t);
 };
 
 #define FASTDP_NCCL_FUNCTIONS(X) \
@@ -67,7 +69,9 @@ struct Api {
   X(AllReduce)                   \
   X(ReduceScatter)               \
   X(AllGather)                   \
-  X(Broadcast)
+  X(Broadcast)                   \
+  X(Send)                        \
+  X(Recv)
 
 // The NCCL that torch has loaded: a second copy in one process would not work. Throws if none is.
 const Api& api();

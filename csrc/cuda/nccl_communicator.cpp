@@ -112,6 +112,19 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  void all_to_all(const std::vector<Exchange>& exchanges) override {
+    for (const Exchange& exchange : exchanges) {
+      defer("ncclSend",
+            [to = exchange.rank, data = exchange.sent](Comm* comm, cudaStream_t stream) {
+              return api().Send(data.at(0), data.bytes, nccl::Type::kUint8, to, comm, stream);
+            });
+      defer("ncclRecv",
+            [from = exchange.rank, data = exchange.received](Comm* comm, cudaStream_t stream) {
+              return api().Recv(data.at(0), data.bytes, nccl::Type::kUint8, from, comm, stream);
+            });
+    }
+  }
+
   void broadcast(const Buffer& data) override {
     defer("ncclBroadcast", [=](Comm* comm, cudaStream_t stream) {
       return api().Broadcast(data.at(0), data.at(0), data.bytes, nccl::Type::kUint8, 0, comm,

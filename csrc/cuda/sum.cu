@@ -136,12 +136,12 @@ __global__ void __launch_bounds__(kMaxThreads)
       for (int k = 0; k < 4 && byte + k < task.bytes; ++k) {
         word |= uint32_t{static_cast<uint8_t>(task.data[byte + k])} << 8 * k;
       }
-      sum += checksum_term<uint32_t>(word, byte / 4);
+      sum += keyed_hash<uint32_t>(word, byte / 4);
     } else {
       Run<uint32_t, kLanes<uint32_t>> words;
       words.load(task.data, byte / 4);
       for (int lane = 0; lane < kLanes<uint32_t>; ++lane) {
-        sum += checksum_term<uint32_t>(words.elements[lane], byte / 4 + lane);
+        sum += keyed_hash<uint32_t>(words.elements[lane], byte / 4 + lane);
       }
     }
   };

@@ -3,9 +3,17 @@
 
 #ifdef __CUDACC__
 #define FASTDP_INLINE __host__ __device__ __forceinline__
+#define FASTDP_INLINE_LAMBDA
+#ifdef __CUDA_ARCH__
+#define FASTDP_UNROLL _Pragma("unroll")
+#else
+#define FASTDP_UNROLL
+#endif
 #else
 // Forced, so that no out-of-line copy built for AVX-512 can be linked into the portable path.
 #define FASTDP_INLINE inline __attribute__((always_inline))
+#define FASTDP_INLINE_LAMBDA __attribute__((always_inline))
+#define FASTDP_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace fastdp {

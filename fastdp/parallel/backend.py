@@ -8,8 +8,9 @@ import torch
 
 from fastdp import _C, torch_compat
 from fastdp.errors import FastdpError, InputError, UnavailableError
-from fastdp.parallel.options import Options
+from fastdp.parallel.options import CODEC_BITS, Options
 from fastdp.parallel.peers import Peers, log
+from fastdp.parallel.peers.machines import ranks_per_machine
 
 # What to try, in order, for each device type and value of `transport`.
 _CANDIDATES = {
@@ -20,16 +21,13 @@ _CANDIDATES = {
     ("cuda", "nccl"): ("nccl",),
     ("cuda", "peer"): ("peer", "nccl"),
 }
-_COMPRESSIONS = {
-    None: _C.Compression.NONE,
-    "bf16": _C.Compression.BFLOAT16,
-    "fp16": _C.Compression.FLOAT16,
-}
+_CASTS = {"bf16": _C.Compression.BFLOAT16, "fp16": _C.Compression.FLOAT16}
 # Shared memory has no cost per bucket, and a small one is packed while it is still in the cache.
 _SHARED_MEMORY_BUCKET_MB = 1
 _COLLECTIVE_BUCKET_MB = 25
-# A sharded gradient is held until its bucket leaves, and on CPUs small transfers cost little more.
-_SHARDED_GLOO_BUCKET_MB = 4
+# On CPUs small transfers cost little more. A sharded gradient is held until its bucket leaves, and
+# on a slow link backward hides all but the last two buckets.
+_SMALL_GLOO_BUCKET_MB = 4
 
 
 def native_device(device: torch.device, peers: Peers) -> _C.Device:
@@ -87,7 +85,8 @@ class Backend:
         self.peers = peers
         self.device = device
         self.stream = torch_compat.stream_getter(device)
-        self._bucket_cap_mb, self._shards = options.bucket_cap_mb, options.shards
+        self._bucket_cap_mb = options.bucket_cap_mb
+        self._likes_small_buckets = options.shards or options.compress in CODEC_BITS
         self._link = _link(peers, device, purpose)
         self.native_device = self._link.device
         self.transport, *self._fallbacks = (
@@ -105,8 +104,8 @@ class Backend:
     @property
     def bucket_cap_bytes(self) -> int:
         default = _SHARED_MEMORY_BUCKET_MB if self.in_shared_memory else _COLLECTIVE_BUCKET_MB
-        if self._shards and self.transport == "gloo":
-            default = _SHARDED_GLOO_BUCKET_MB
+        if self._likes_small_buckets and self.transport == "gloo":
+            default = _SMALL_GLOO_BUCKET_MB
         return min(int((self._bucket_cap_mb or default) * 2**20), 2**62)
 
     def follow_torch_threads(self) -> None:
@@ -118,16 +117,22 @@ class Backend:
     ) -> tuple[_C.Plan, _C.Transport]:
         """Collective: lays the parameters out in buckets, on the first transport that starts."""
         self.follow_torch_threads()
+        cast = _CASTS.get(compress or "", _C.Compression.NONE)
+        bits = CODEC_BITS.get(compress or "", 0)
+        per_machine = ranks_per_machine(self.peers) if bits else 1
         while True:
-            layout = _C.Plan(specs, self.peers.size, self.bucket_cap_bytes, _COMPRESSIONS[compress])
+            layout = _C.Plan(specs, self.peers.size, self.bucket_cap_bytes, cast, bits)
+            layout.ranks_per_machine = per_machine
             try:
                 return layout, self._transport_for(layout)
             except UnavailableError as error:
                 self._fall_back(error)
 
-    def new_engine(self, specs: Sequence[_C.ParameterSpec] = ()) -> _C.Engine:
+    def new_engine(
+        self, specs: Sequence[_C.ParameterSpec] = (), compress: str | None = None
+    ) -> _C.Engine:
         """Collective: one that shards nothing, for work beside the gradients'."""
-        layout, transport = self.connect(specs)
+        layout, transport = self.connect(specs, compress)
         return _C.Engine(layout, self.native_device, transport, self.peers.rank, 0)
 
     def _transport_for(self, layout: _C.Plan) -> _C.Transport:

@@ -8,12 +8,13 @@ from numbers import Integral
 from fastdp.errors import InputError
 
 DEFAULT_TIMEOUT = 30 * 60.0
+CODEC_BITS = {"int8": 8, "int4": 4}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "transport": ("auto", "peer", "nccl", "gloo"),
     "shard": (None, True, False, "all"),
     "overlap": (None, "reduce", "none", "update", "forward"),
-    "compress": (None, "bf16", "fp16"),
+    "compress": (None, "bf16", "fp16", *CODEC_BITS),
     "forward_sync_buffers": (True, False),
     "master_weights": (True, False),
 }

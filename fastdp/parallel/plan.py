@@ -108,6 +108,11 @@ class Plan:
                     view = memory.as_strided(info.like.shape, info.like.stride(), offset)
                     self.table.set_view(info.index, view)
 
+    @property
+    def encoded_share(self) -> float:
+        buckets = self.layout.buckets
+        return sum(b.count for b in buckets if b.bits) / (sum(b.count for b in buckets) or 1)
+
     def any_unfrozen(self) -> bool:
         """Whether a parameter that was planned as frozen now requires a gradient."""
         return any(map(_requires_grad, self._frozen))

@@ -16,7 +16,7 @@ from fastdp.parallel.backward import NextReduction, weakly
 from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.buffers import BufferSync
 from fastdp.parallel.notices import Notices
-from fastdp.parallel.options import Options
+from fastdp.parallel.options import CODEC_BITS, Options
 from fastdp.parallel.parameters import (
     ParameterInfo,
     list_parameters,
@@ -69,6 +69,11 @@ class Reducer:
             if shared_buffers(module):  # the script may turn their broadcast on later
                 self.buffers = BufferSync(module, self.device, self.peers)
             self.backend.announce(options.shards)
+            if options.compress in CODEC_BITS and self.plan.encoded_share < 0.5:
+                self.notices.log(
+                    f'compress="{options.compress}" applies to only {self.plan.encoded_share:.0%} '
+                    "of the gradients, because small tensors travel exactly."
+                )
         if options.init_sync:
             self.broadcast_model()
         self._unregister = open_models.register(self)
@@ -157,6 +162,8 @@ class Reducer:
     def compress(self, compress: str | None) -> None:
         """Collective: changes that option."""
         earlier, self.options = self.options, dataclasses.replace(self.options, compress=compress)
+        if earlier.compress in CODEC_BITS:
+            self.notices.log(f'the script\'s comm hook replaces compress="{earlier.compress}".')
         if self.plan and self.options != earlier:
             self._require_idle(self.plan)
             self.replan()
@@ -167,6 +174,9 @@ class Reducer:
             self._require_idle(self.plan)
         self._release_plan()
         self.buffers, self.is_handed_over = None, True
+        if self.options.compress in CODEC_BITS:
+            self.notices.log(f'compress="{self.options.compress}" is off, because {reason}.')
+            self.options = dataclasses.replace(self.options, compress=None)
         self.notices.log(
             f"torch's reducer averages the gradients of this {type(self.module).__name__}, as "
             f"under DDP, because {reason}. The optimizer's update stays fused where it can be."

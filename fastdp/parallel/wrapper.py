@@ -210,7 +210,7 @@ class DistributedDataParallel(TorchDDP):
         if outputs is not None and self.static_graph:  # whose first pass needs torch's forward
             self.static_graph, self.find_unused_parameters = False, True
         torch_compat.make_torchs_reducer(self, self.static_graph)
-        if self._options.compress:
+        if self._options.compress in ("bf16", "fp16"):
             torch_compat.set_comm_hook(self, _HOOKS[self._options.compress])
         if outputs is not None:
             self.reducer.prepare_for_forward()
@@ -441,7 +441,8 @@ def fuse(
         overlap: What runs during backward: "reduce", "none", or "update" (the whole step).
             "forward" is like "reduce", and gathers the new weights under the next forward pass.
             Those two imply sharding.
-        compress: "bf16" or "fp16", to send the gradients of fp32 weights in that type.
+        compress: For slow links. "int8" or "int4" sends about a quarter or an eighth of fp32's
+            bytes. "bf16" or "fp16" sends the gradients of fp32 weights in that type.
         bucket_cap_mb: The size at which a bucket is full.
         master_weights: Whether bf16 and fp16 parameters are updated through an fp32 copy.
         timeout: The longest wait for another rank, in seconds. By default 30 minutes, or the

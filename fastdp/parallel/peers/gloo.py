@@ -20,7 +20,7 @@ _SMALL_BYTES = 1 << 16
 
 
 class GlooCommunicator:
-    """See Communicator in csrc/core/collective_transport.h.
+    """See Communicator in csrc/core/communicator.h.
 
     Gloo's own reduce-scatter and all-gather copy the data, and mostly use a link in one direction
     at a time. So here each rank exchanges its parts directly with every other.
@@ -43,8 +43,11 @@ class GlooCommunicator:
     def _parts(self, data: Tensor) -> list[Tensor]:
         return list(data.view(self._size, -1))
 
-    def _exchange(self, sent: list[Tensor], received: list[Tensor]) -> Work:
-        """Both are indexed by rank. Exchanges move on Gloo's thread, in the order of the calls.
+    def _exchange_with_all(self, sent: list[Tensor], received: list[Tensor]) -> Work:
+        return self._exchange([(rank, sent[rank], received[rank]) for rank in self._others])
+
+    def _exchange(self, exchanges: list[tuple[int, Tensor, Tensor]]) -> Work:
+        """Each is (rank, sent, received). They move on Gloo's thread, in the order of the calls.
 
         Data leaves only once its receiver has announced that it is ready. If we sent first, that
         announcement would queue behind our own data, and the two directions would take turns.
@@ -52,8 +55,8 @@ class GlooCommunicator:
         started: list[tuple[int, dist.Work]] = []
         thread, failure = self._thread, None
         try:
-            started.extend((r, self._gloo.recv([received[r]], r, 0)) for r in self._others[::-1])
-            started.extend((r, self._gloo.send([sent[r]], r, 0)) for r in self._others)
+            started.extend((r, self._gloo.recv([into], r, 0)) for r, _, into in exchanges[::-1])
+            started.extend((r, self._gloo.send([sent], r, 0)) for r, sent, _ in exchanges)
         except RuntimeError as error:
             failure = error  # for the wait to raise, which can say what became of the rank
 
@@ -78,7 +81,7 @@ class GlooCommunicator:
                 total += term
             torch.add(total, last, out=ours)
 
-        self._start(self._exchange(sent, terms), add_up)
+        self._start(self._exchange_with_all(sent, terms), add_up)
 
     def all_reduce(self, data: _C.Buffer, dtype: _C.DType) -> None:
         self._start(self._gloo.allreduce([bytes_of(data).view(TORCH_DTYPES[dtype])]))
@@ -88,7 +91,10 @@ class GlooCommunicator:
         if data.bytes < _SMALL_BYTES:
             self._start(self._gloo.allgather([parts], [parts[self._rank]]))
         else:
-            self._start(self._exchange([parts[self._rank]] * self._size, parts))
+            self._start(self._exchange_with_all([parts[self._rank]] * self._size, parts))
+
+    def all_to_all(self, exchanges: list[tuple[int, _C.Buffer, _C.Buffer]]) -> None:
+        self._start(self._exchange([(r, bytes_of(s), bytes_of(into)) for r, s, into in exchanges]))
 
     def broadcast(self, data: _C.Buffer) -> None:
         self._start(self._gloo.broadcast([bytes_of(data)]))

@@ -19,6 +19,17 @@
 inline void __syncthreads() { simulation::synchronize_block(false); }
 inline int __syncthreads_or(bool vote) { return simulation::synchronize_block(vote) > 0; }
 inline int __syncthreads_and(bool vote) { return simulation::synchronize_block(!vote) == 0; }
+// Stricter than CUDA's: all of the block's threads must come here.
+inline int __shfl_xor_sync(unsigned, int value, int distance) {
+  __shared__ int values[256];
+  values[threadIdx.x] = value;
+  __syncthreads();
+  value = values[threadIdx.x ^ distance];
+  __syncthreads();
+  return value;
+}
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline void __nanosleep(unsigned) { simulation::yield_thread(); }
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
 inline void __stwb(uint2* to, uint2 value) { *to = value; }
