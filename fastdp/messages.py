@@ -24,6 +24,11 @@ def listed(names: Iterable[str], limit: int = 8) -> str:
     return ", ".join(shown[:limit]) + more
 
 
+def size_of(size: float) -> str:
+    """For a number of bytes."""
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a space in front, that offers the nearest choice; empty if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from fastdp import _C, torch_compat
-from fastdp.messages import printable
+from fastdp.messages import printable, size_of
 from fastdp.monitor import nvml
 
 T = TypeVar("T")
@@ -197,9 +197,7 @@ def _mismatches(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _size(size: int | None) -> str | None:
-    if size is None:
-        return None
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+    return None if size is None else size_of(size)
 
 
 def rows(found: dict[str, Any]) -> list[tuple[str, str]]:
