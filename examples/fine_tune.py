@@ -1,9 +1,10 @@
 """Fine-tunes a pretrained Hugging Face language model on a text file.
 
-    torchrun --standalone --nproc-per-node 2 examples/fine_tune.py [--engine ddp] [--output DIR]
+    fastdp compare --ranks 2 examples/fine_tune.py
+    fastdp run --ranks 2 examples/fine_tune.py [--output DIR]
 
 It needs `transformers`, and downloads distilgpt2 unless `--model` names another model or a folder.
-`--engine` changes one line.
+It is a plain DDP script. Under torchrun, `--engine fastdp` shows the one line that would change.
 """
 
 import argparse
@@ -24,7 +25,7 @@ CONTEXT, BATCH = 64, 2
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--engine", choices=["fastdp", "ddp"], default="fastdp")
+    parser.add_argument("--engine", choices=["fastdp", "ddp"], default="ddp")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--text", type=Path, help="by default, Python's own help topics")
     parser.add_argument("--steps", type=int, default=20, help="at most one pass over the text")

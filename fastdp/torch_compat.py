@@ -40,6 +40,9 @@ def accumulating_parameter() -> Tensor | None:
 
 will_backward_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
+# Under torch.profiler, and under torch.autograd.profiler.emit_nvtx.
+is_profiling = torch.autograd._profiler_enabled
+
 # Tensors and their memory
 
 tensor_use_count = Tensor._use_count  # type: ignore[attr-defined]
@@ -122,6 +125,15 @@ def never_compiled(function: F) -> F:
 def frame_not_compiled(function: F) -> F:
     """What the function calls is still compiled."""
     return torch._disable_dynamo(function, recursive=False)  # type: ignore[return-value]
+
+
+def called_while_compiling(function: F) -> F:
+    """torch.compile calls it as it traces, and leaves no trace of it in the graph.
+
+    This is torch.compiler.assume_constant_result, without the second that importing dynamo takes.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def in_compiled_autograd() -> bool:
@@ -223,6 +235,11 @@ def make_torchs_reducer(wrapper: Any, is_static: bool) -> None:
 def set_comm_hook(wrapper: Any, hook: Callable[..., Any]) -> None:
     """Unlike register_comm_hook, this also works inside DDP's constructor."""
     dist._register_comm_hook(wrapper.reducer, wrapper.process_group, hook)
+
+
+def has_comm_hook(wrapper: Any) -> bool:
+    """In torch's reducer."""
+    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
 
 
 def skip_timed_passes(wrapper: Any) -> None:

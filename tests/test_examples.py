@@ -58,7 +58,7 @@ def test_the_language_model_has_one_curve_under_both_engines_and_across_a_resume
 
 @pytest.mark.slow
 def test_the_fine_tune_has_one_curve_under_both_engines(tmp_path):
-    runs = [["--steps", 4, "--engine", "ddp"], ["--steps", 4, "--output", tmp_path]]
+    runs = [["--steps", 4], ["--steps", 4, "--engine", "fastdp", "--output", tmp_path]]
     ddp, fused = run(_example, 2, "fine_tune.py", runs)[0]
     assert len(ddp) == 8 and (tmp_path / "model.safetensors").exists()
     assert fused[::2] == pytest.approx(ddp[::2], abs=2e-4)

@@ -30,6 +30,7 @@ LAYERS = [
     "fastdp.solver",
     "fastdp.caffe",
     "fastdp.bench",
+    "fastdp.compare",
     "fastdp.cli",
     "fastdp.old_pickles",
 ]

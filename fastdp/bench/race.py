@@ -17,6 +17,8 @@ from fastdp.solver import randomness
 STEPS_PER_TURN = 5
 # The largest `gap` that counts as the same weights. Ranks that did not average are near 1.
 TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.25, torch.float16: 0.25}
+# A smaller gain than this is within the noise of a short race.
+LEAST_GAIN = 1.02
 
 # Runs that many steps, and returns the seconds of each.
 Turn = Callable[[int], list[float]]
@@ -90,15 +92,20 @@ def turn_lengths(steps: int) -> list[int]:
 
 
 def gap(start: Iterable[Tensor], ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
-    """Collective: the distance between two sets of weights, over the distance that ours has moved.
+    """Collective: the worst rank's `local_gap`."""
+    worst = torch.tensor(local_gap(start, ours, theirs))
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    return float(worst)
 
-    An absolute limit would pass anything at a low rate. The worst rank counts, and NaN is infinite.
+
+def local_gap(start: Iterable[Tensor], ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
+    """The distance between two sets of weights, over the distance that ours has moved.
+
+    An absolute limit would pass anything at a low rate. NaN is infinite.
     """
     apart = moved = 0.0
     for before, one, other in zip(start, ours, theirs, strict=True):
         apart += float((one.float() - other.to(one.dtype).float()).norm()) ** 2
         moved += float((one.float() - before.detach().float()).norm()) ** 2
     share = math.sqrt(apart / moved) if moved > 0 else math.inf if apart or moved else 0.0
-    worst = torch.tensor(math.inf if math.isnan(share) else share)
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return float(worst)
+    return math.inf if math.isnan(share) else share

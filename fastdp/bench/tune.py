@@ -7,6 +7,7 @@ a machine's slow spells cancel out of every gain.
 import contextlib
 import functools
 import gc
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,10 +36,9 @@ _SCHEDULES: tuple[Options, ...] = (
     {"overlap": "forward"},
 )
 _BUCKET_MB = (1, 5, 25, 100)
-# A smaller gain than this is within the noise of a short race.
-_LEAST_GAIN = 1.02
 _RESTRICTS = "restricts the script: it may not read or clip .grad"
-_ROUNDS = "changes the numbers: gradients are rounded to 16 bits"
+_ROUNDS = "changes the numbers: gradients are rounded to {} bits"
+_BITS = {"bf16": 16, "int8": 8, "int4": 4}
 
 
 def fuse_line(options: Options) -> str:
@@ -88,7 +88,7 @@ class _Search:
         """Of those with no caveat. The first row is the defaults."""
         best = self.rows[0]
         for row in self.rows:
-            if not row["caveats"] and row["gain"] >= _LEAST_GAIN * best["gain"]:
+            if not row["caveats"] and row["gain"] >= race.LEAST_GAIN * best["gain"]:
                 best = row
         return best
 
@@ -107,10 +107,9 @@ class _Search:
         times = race.race(turns, self._job.steps, self._bar.update)
         defaults = "defaults" if options else "candidate"
         gap = race.gap(self.load.model.parameters(), pair[defaults].weights(), candidate.weights())
-        if (
-            gap
-            > race.TOLERANCE[torch.bfloat16 if "compress" in options else DTYPES[self._job.dtype]]
-        ):
+        # No tolerance can judge an option that rounds, so its gap is only shown.
+        is_lossy = "compress" in options
+        if gap == math.inf or (gap > race.TOLERANCE[DTYPES[self._job.dtype]] and not is_lossy):
             raise TrainingError(
                 f"{fuse_line(options)} did not reach the weights that the defaults reach, or they "
                 "are no longer finite. A model that amplifies rounding errors needs fewer --steps."
@@ -120,6 +119,7 @@ class _Search:
             "transport": candidate.model.stats()["transport"],  # type: ignore[operator]
             "median_ms": times["candidate"].median,
             "gain": times[defaults].over(times["candidate"]),
+            "weight_gap": gap,
             "held_bytes": _held_bytes(candidate),
         }
 
@@ -139,8 +139,9 @@ def _candidates(search: _Search, device: torch.device, dtype: str) -> Iterator[t
     yield from ((best | {"bucket_cap_mb": size},) for size in _BUCKET_MB)
     best = search.best()["options"]
     yield best | {"shard": True, "overlap": "update"}, _RESTRICTS
-    if dtype == "float32":
-        yield best | {"compress": "bf16"}, _ROUNDS
+    for compress, bits in _BITS.items():
+        if bits < 8 * DTYPES[dtype].itemsize:
+            yield best | {"compress": compress}, _ROUNDS.format(bits)
 
 
 def tune(job: Job, rank: int, world_size: int, device: torch.device) -> dict[str, Any]:
@@ -170,6 +171,10 @@ def table(result: dict[str, Any]) -> str:
         figures = f"{row['median_ms']:10.2f}{row['gain']:7.2f}x{row['held_bytes'] / 2**20:11.1f}"
         return f"{figures}  {given or 'the defaults, on ' + row['transport']}"
 
+    def conditions(row: Row) -> str:
+        gap = [f"weight gap {row['weight_gap']:.1e}"] if "compress" in row["options"] else []
+        return "; ".join([*row["caveats"], *gap])
+
     rows = result["schedules"]
     best, fastest_first = rows[result["best"]], sorted(rows, key=lambda row: -row["gain"])
     lines = [
@@ -180,7 +185,7 @@ def table(result: dict[str, Any]) -> str:
         *(line(row) for row in fastest_first if not row["caveats"]),
         "",
         "These come with a condition:",
-        *(f"{line(row)}  [{'; '.join(row['caveats'])}]" for row in fastest_first if row["caveats"]),
+        *(f"{line(row)}  [{conditions(row)}]" for row in fastest_first if row["caveats"]),
         "",
         f"The fastest without one has {best['gain']:.2f}x the speed of the defaults, and holds "
         f"{best['held_bytes'] / 2**20:.1f} MiB on each rank where they hold "

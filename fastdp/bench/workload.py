@@ -1,14 +1,17 @@
 """What is timed: a model that returns its loss, and one batch that it gets in every step."""
 
+import ast
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastdp import netfile
+from fastdp import files, netfile
 from fastdp.bench.models import MODELS
 from fastdp.data.batches import map_leaves
 from fastdp.errors import InputError
@@ -57,7 +60,12 @@ class _GraphLoss(nn.Module):
 
 def check(name: str) -> None:
     if name.endswith(".py"):
-        python_net.find(SolverConfig(net=name))
+        path = python_net.find(SolverConfig(net=name))
+        if not _may_define_net(path):  # judged from its text, since running it would train
+            raise InputError(
+                f"{files.shown(path)} defines no function net(rank, world_size), so it is no net "
+                f"file. To time a training script, run: fastdp compare {shlex.quote(name)}"
+            )
     elif name not in MODELS and (os.path.isfile(name) or "." in name):
         netfile.load(name)
     elif name not in MODELS:
@@ -65,6 +73,22 @@ def check(name: str) -> None:
             f"There is no model {quoted(name)}.{did_you_mean(name, MODELS)} Pass one of "
             f"{', '.join(MODELS)}, or a net file."
         )
+
+
+def _may_define_net(path: Path) -> bool:
+    """A script may call its model `net` too, but only a net file needs fastdp.Net."""
+    source = files.read(path)
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError):  # which running it reports best
+        return True
+    for statement in statements:
+        if isinstance(statement, ast.FunctionDef) and statement.name == "net":
+            return True
+        imported = statement.names if isinstance(statement, ast.ImportFrom) else []
+        if any((alias.asname or alias.name) in ("net", "*") for alias in imported):
+            return True
+    return b"fastdp" in source and b"Net" in source
 
 
 def build(name: str, batch_size: int | None, dtype: torch.dtype, device: torch.device) -> Workload:

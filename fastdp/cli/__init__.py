@@ -12,6 +12,7 @@ from fastdp.bench import formats
 from fastdp.cli import (
     bench,
     caffe_flags,
+    compare,
     compute_image_mean,
     convert_imageset,
     device_query,
@@ -28,7 +29,7 @@ from fastdp.errors import FastdpError
 from fastdp.messages import warn_plainly
 
 _COMMANDS = (
-    *(run, train, test, bench, env, diagnose, report),
+    *(compare, run, train, test, bench, env, diagnose, report),
     *(time, device_query, convert_imageset, compute_image_mean),
 )
 

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from fastdp import files
-from fastdp.cli import devices, memory, net_files, schedule
-from fastdp.cli.arguments import count
+from fastdp.cli import devices, engine, memory, net_files
 from fastdp.cli.launch import run_on_ranks
 from fastdp.dropin.settings import check as check_options
 from fastdp.errors import DamagedError, InputError
@@ -22,7 +21,6 @@ from fastdp.monitor import diagnosis
 from fastdp.monitor.records import Record
 from fastdp.monitor.run import runs_in
 from fastdp.netfile.graph import Graph
-from fastdp.parallel.options import Averaging
 from fastdp.solver import caffe_net, loading, python_net
 from fastdp.solver.checkpoint import snapshot
 from fastdp.solver.checkpoint.weights import paths_in
@@ -85,12 +83,6 @@ def define(parser: argparse.ArgumentParser) -> None:
         help="replace a field of the solver file; may be repeated",
     )
     parser.add_argument(
-        "--average-every",
-        metavar="K",
-        type=count,
-        help="for slow links: average the weights every K steps, and not the gradients at each",
-    )
-    parser.add_argument(
         "--run-dir", metavar="D", type=Path, help="a folder for the log and the statistics"
     )
     parser.add_argument(
@@ -108,7 +100,7 @@ def define(parser: argparse.ArgumentParser) -> None:
             default=effect,
             help=f"what {name.upper()} does (default: {effect})",
         )
-    schedule.define_options(parser)
+    engine.define_options(parser, for_script=False)
 
 
 def run(
@@ -127,14 +119,12 @@ def run(
     settings: Sequence[str],
     run_dir: Path | None,
     timing: bool,
-    average_every: int | None,
     tensorboard: bool,
     sigint_effect: str,
     sighup_effect: str,
-    **chosen_schedule: Any,
+    **flags: Any,
 ) -> None:
-    options = {name: value for name, value in chosen_schedule.items() if value is not None}
-    options["averaging"] = Averaging(average_every) if average_every else None
+    options = engine.options_of(flags)
     check_options(options)
     if tensorboard and not run_dir:
         raise InputError("TensorBoard's files go into the run's folder. Pass --run-dir too.")

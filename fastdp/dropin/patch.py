@@ -18,14 +18,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from fastdp import torch_compat
-from fastdp.dropin import recording, settings, subclasses
+from fastdp.dropin import recording, settings, subclasses, vouching
 from fastdp.errors import InputError, UnavailableError
 from fastdp.launch.anonymous_file import AnonymousFile
 from fastdp.messages import listed, warn
 from fastdp.parallel import open_models
+from fastdp.parallel.averaging.coordinator import AveragingCoordinator
 from fastdp.parallel.options import Options
 from fastdp.parallel.peers import Peers
-from fastdp.parallel.wrapper import DistributedDataParallel
+from fastdp.parallel.wrapper import DistributedDataParallel, coordinator_of
 
 
 class Installation:
@@ -71,7 +72,8 @@ def install(**options: Any) -> Installation:
         options: `transport`, `shard`, `overlap`, `compress`, `bucket_cap_mb`,
             `forward_sync_buffers`, `master_weights`, `timeout` and `averaging`, as for `fuse`. They
             replace what the script passes to DDP. `run_dir` records statistics there, for
-            `fastdp diagnose`.
+            `fastdp diagnose`. `per_tensor` lists classes of optimizers, or their full names, that
+            update each tensor by itself. It implies shard="all", which then splits them.
     """
     return Installation(settings.variables_for(options))
 
@@ -83,6 +85,7 @@ def make_reducer(wrapper: Any, original: Callable[..., None], /, *args: Any) -> 
         return original(wrapper, *args)
     _note_use()
     timeout, run_dir = given.pop("timeout", None), given.pop("run_dir", None)
+    vouching.vouch_for(given.pop("per_tensor", ()))
     options = dataclasses.replace(_options_of(wrapper), **given)
     script_class: Any = type(wrapper)
     attributes = dict(vars(wrapper))
@@ -107,6 +110,8 @@ def make_reducer(wrapper: Any, original: Callable[..., None], /, *args: Any) -> 
         wrapper.__class__, wrapper.__dict__ = script_class, attributes
         inspect.unwrap(original)(wrapper, *args)  # past any earlier installation's
     else:
+        if isinstance(coordinator := coordinator_of(wrapper), AveragingCoordinator):
+            coordinator.save_the_mean()  # since the script cannot call average()
         if run_dir:
             recording.start(wrapper, run_dir)
 

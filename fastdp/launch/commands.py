@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,38 +33,65 @@ def run_ranks(command: Sequence[str], size: int) -> int:
 
     For the main thread: it takes over the signals meanwhile, to pass them on.
     """
-    listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    defaults = LOOPBACK | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
-    shared = defaults | dict(os.environ) | _store_variables(port)
-    prepare = functools.partial(_die_with_parent, ctypes.CDLL(None), os.getpid())
+    meeting = Meeting()
     with Supervisor() as supervisor:
-        for rank in range(size):
-            variables = shared | rank_variables(rank, size)
-            # In a session of its own, a rank gets the terminal's Ctrl-C only once: from us.
-            process = subprocess.Popen(
-                command, env=variables, start_new_session=True, preexec_fn=prepare
-            )
+        for variables in local_ranks(size, meeting.port):
+            process = start(command, variables)
             supervisor.add(process.pid, process.poll)
         supervisor.forward(_FORWARDED)
-        store = dist.TCPStore(
-            _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        meeting.serve()
         codes = supervisor.wait()
-    del store  # only now, since the ranks need it to the end
     return next((code for code in codes if code), 0)
 
 
-def _store_variables(port: int) -> dict[str, str]:
+class Meeting:
+    """The store at which the ranks of one run meet. They need it to their end."""
+
+    def __init__(self, is_local: bool = True) -> None:
+        """For ranks on other machines it listens on all interfaces, as torchrun's store does."""
+        has_both = not is_local and socket.has_dualstack_ipv6()
+        self._listener = socket.create_server(
+            (_HOST if is_local else "", 0),
+            family=socket.AF_INET6 if has_both else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=has_both,
+        )
+        self.port: int = self._listener.getsockname()[1]
+
+    def serve(self) -> None:
+        """Best after the ranks have been forked, since it starts a thread."""
+        descriptor = self._listener.detach()
+        self._store = dist.TCPStore(
+            _HOST, self.port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+        )
+
+
+def local_ranks(size: int, port: int) -> list[dict[str, str]]:
+    """The whole environment of each rank, when all are on this machine."""
+    defaults = LOOPBACK | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
+    shared = defaults | dict(os.environ) | store_variables(port) | {"GROUP_RANK": "0"}
+    shared["TORCHELASTIC_RUN_ID"] = secrets.token_hex(8)  # so libraries start no ranks themselves
+    return [shared | rank_variables(rank, size) for rank in range(size)]
+
+
+def store_variables(port: int, host: str = _HOST) -> dict[str, str]:
     return {
-        "MASTER_ADDR": _HOST,
+        "MASTER_ADDR": host,
         "MASTER_PORT": str(port),
-        "GROUP_RANK": "0",
-        # With these, rank 0 hosts no store, and libraries know not to start ranks themselves.
+        # With these, rank 0 hosts no store.
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_RUN_ID": secrets.token_hex(8),
     }
+
+
+def start(
+    command: Sequence[str], variables: dict[str, str], **streams: Any
+) -> "subprocess.Popen[bytes]":
+    """In a session of its own, where it gets the terminal's Ctrl-C only if we pass it on."""
+    prepare = functools.partial(_die_with_parent, ctypes.CDLL(None), os.getpid())
+    return subprocess.Popen(
+        command, env=variables, start_new_session=True, preexec_fn=prepare, **streams
+    )
 
 
 def _die_with_parent(libc: ctypes.CDLL, parent: int) -> None:

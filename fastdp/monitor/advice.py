@@ -4,6 +4,7 @@ import datetime
 from typing import Any
 
 from fastdp.messages import printable
+from fastdp.monitor import traffic
 from fastdp.monitor.records import Record
 from fastdp.monitor.run import Run
 
@@ -93,24 +94,37 @@ def _straggler(run: Run, slow: Slow) -> tuple[str, str]:
 def _communication(found: Found, run: Run) -> tuple[str, str]:
     engine = run.first.start["engine"]
     hosts = {worker.start["environment"].get("host") for worker in run.workers.values()}
-    change = "Send less often: raise the batch, accumulate, or use fastdp.Averaging"
+    change = "Send less often: raise the batch, or accumulate"
     in_shared_memory = engine.get("transport") == "peer" and not _on_gpu(run)
-    untried = []
-    if engine.get("overlap") not in ("forward", "update"):
-        untried.append('overlap="forward", which hides half of it under the next forward pass')
-    if not engine.get("compress"):
-        untried.append('compress="bf16", which sends fp32 gradients in 16 bits')
+    compress = engine.get("compress")
     if engine.get("transport") == "gloo" and len(hosts) == 1:
         change = 'Use shared memory: pass transport="peer" to fuse()'
     elif engine.get("averaging"):
         change = f"Average less often (every is {printable(str(engine['averaging']))})"
+    elif not in_shared_memory and compress != "int4":
+        fewer = ["int4"] if compress == "int8" else ["int8", "int4"]
+        gains = (f'compress="{name}" (about {_gain(found, run, name):.1f}x)' for name in fewer)
+        change = (
+            f"Send fewer bytes with {' or '.join(gains)}, and check the loss. fastdp compare and "
+            "fastdp bench --tune measure the gain"
+        )
     elif engine.get("overlap") == "none":
         change = (
             'Overlap it with backward (overlap="reduce", layer_wise_reduce), or raise the batch'
         )
-    elif untried and not in_shared_memory:
-        change = f"Try {', or '.join(untried)} (fastdp bench --tune measures the gain)"
+    elif not in_shared_memory and engine.get("overlap") not in ("forward", "update"):
+        change = 'Hide half of it under the next forward pass with overlap="forward"'
     return "each step is communication that backward does not hide.", change
+
+
+def _gain(found: Found, run: Run, compress: str) -> float:
+    """If the communication that shows shrinks as the bytes do."""
+    start = run.first.start
+    now = start["engine"].get("compress")
+    trained = [p for p in start["model"].get("parameters", ()) if p.get("trainable")]
+    if trained and not now and all(p.get("dtype") in ("bfloat16", "float16") for p in trained):
+        now = "bf16"
+    return 1 / (1 - float(found["share"]) * (1 - traffic.share(compress, of=str(now))))
 
 
 def _update(found: Found, run: Run) -> tuple[str, str]:

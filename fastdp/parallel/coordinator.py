@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastdp import torch_compat
-from fastdp.parallel import open_models
+from fastdp.parallel import open_models, tracing
 from fastdp.parallel.options import Options
 from fastdp.parallel.parameters import shared_parameters
 from fastdp.parallel.peers import Peers
 from fastdp.parallel.plan import Plan
 from fastdp.parallel.reducer import Reducer
+from fastdp.parallel.tally import Tally
 from fastdp.parallel.update.adoption import adopt_locally, is_local
 from fastdp.parallel.update.base import Update, optimizers_inside, parameters_of, update_of
+from fastdp.parallel.update.own import OwnUpdate
 from fastdp.tensors import norms_of
 
 # Enough that accumulation before the first step seldom looks like a script without an optimizer.
@@ -45,7 +47,8 @@ class Coordinator(Reducer):
         self, module: nn.Module, device: torch.device, options: Options, peers: Peers
     ) -> None:
         super().__init__(module, device, options, peers)
-        self.steps = self.fused_steps = 0
+        self.tally = Tally(device, options)
+        self._passes = tracing.Passes()
         self._adoptions: weakref.WeakKeyDictionary[Optimizer, Adoption]
         self._adoptions = weakref.WeakKeyDictionary()
         self._foreign_sizes: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -54,6 +57,18 @@ class Coordinator(Reducer):
     def must_see_steps(self) -> bool:
         """Whether a step that torch runs by itself would not be what the options ask for."""
         return self.options.master_weights
+
+    def start(self, why_torchs_reducer: str | None) -> None:
+        super().start(why_torchs_reducer)
+        self._tally_engine()
+        self.tally.keep(self.notices)
+
+    def _tally_engine(self) -> None:
+        self.tally.engine = self.stats()
+
+    def hand_over(self, reason: str) -> None:
+        super().hand_over(reason)
+        self._tally_engine()
 
     # What the passes mean for the optimizers
 
@@ -73,19 +88,27 @@ class Coordinator(Reducer):
                 "without assign=True), or build a new optimizer."
             )
         super().replan()
+        self._tally_engine()
 
     def before_forward(self, synchronises: bool, is_compiled: bool) -> None:
         for update in self.updates():
             if update.thread == threading.get_ident():  # another may evaluate during a step
                 update.abandon_step()
         super().before_forward(synchronises, is_compiled)
+        self._passes.begin_forward(self.plan, synchronises)
+
+    def after_forward(self, output: Any, synchronises: bool) -> None:
+        self._passes.end_forward()
+        super().after_forward(output, synchronises)
 
     def _finish_reduction(self, plan: Plan) -> None:
-        super()._finish_reduction(plan)
-        if self._reductions == _PASSES_BEFORE_NO_OPTIMIZER and not self.steps:
+        with tracing.span("fastdp.reduce"):
+            super()._finish_reduction(plan)
+        if self._reductions == _PASSES_BEFORE_NO_OPTIMIZER and not self.tally.steps:
             self.notices.log(
                 f"no torch.optim.Optimizer has been seen to step on this model in "
-                f"{self._reductions} backward passes, so its update is not fused."
+                f"{self._reductions} backward passes, so its update is not fused.",
+                key="no step is seen",
             )
 
     # The step
@@ -137,15 +160,25 @@ class Coordinator(Reducer):
         elif kind in (Adoption.OWN, Adoption.INNER) and not update_of(optimizer):
             self.adopt(optimizer, kind is Adoption.INNER)  # a sharded model's close() has undone it
 
+    def note_compiled_step(self) -> None:
+        """While torch.compile traces any optimizer's step, which then runs without our hooks."""
+        self.notices.log(
+            "an optimizer.step() inside torch.compile is left to torch, as under DDP, so it is "
+            "neither fused nor counted. To have it fused, call it outside the compiled function.",
+            key="no step is seen",
+        )
+
     def after_step(self, optimizer: Optimizer) -> None:
         kind, update = self._adoptions.get(optimizer), update_of(optimizer)
         if kind not in (Adoption.OWN, Adoption.INNER) or not update or update.is_stepping:
             return
-        self.fused_steps += update.was_fused
+        self.tally.fused_steps += update.was_fused
+        if isinstance(update, OwnUpdate):
+            self.tally.without_kernel.add(type(optimizer).__name__)
         if update.why_not_fused:
             self.notices.log(update.why_not_fused, key=f"{type(optimizer)} is not fused")
         if kind is Adoption.OWN:
-            self.steps += 1
+            self.tally.steps += 1
             self._note_step(update)
 
     def _note_step(self, update: Update) -> None:
@@ -171,7 +204,7 @@ class Coordinator(Reducer):
     # Reports, and the end
 
     def stats(self) -> dict[str, Any]:
-        return super().stats() | {"steps": self.steps, "fused_steps": self.fused_steps}
+        return super().stats() | {"steps": self.tally.steps, "fused_steps": self.tally.fused_steps}
 
     def close(self) -> None:
         super().close()

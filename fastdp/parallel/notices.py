@@ -8,6 +8,7 @@ class Notices:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._given: set[str] = set()
+        self.logged: list[str] = []
 
     def _is_new(self, key: str) -> bool:
         is_new = key not in self._given
@@ -17,6 +18,7 @@ class Notices:
     def log(self, message: str, key: str = "") -> None:
         """From rank 0, of a loss of speed or memory. Of messages with one `key`, only the first."""
         if self._rank == 0 and self._is_new(key or message):
+            self.logged.append(message)
             log.warning("%s", message)
 
     def warn(self, message: str, key: str = "") -> None:

@@ -6,13 +6,17 @@ Optimizer, and gives each a method that imports fastdp when there is something f
 """
 
 import atexit
-import contextlib
+import dis
 import functools
 import importlib.machinery
 import importlib.util
 import os
+import random
 import sys
 import warnings
+import zlib
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 
@@ -55,7 +59,42 @@ def _patch_optimizer(module: Any) -> None:
     module.Optimizer.load_state_dict = load_state_dict
 
 
-_PATCHES = {"torch.nn.parallel.distributed": _patch_ddp, "torch.optim.optimizer": _patch_optimizer}
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "torch.nn.parallel.distributed": _patch_ddp,
+    "torch.optim.optimizer": _patch_optimizer,
+}
+
+
+def _seed(torch: Any) -> None:
+    """Alike in every run, and not on every rank. A script's own seeds come later, and win."""
+    import multiprocessing
+
+    import numpy
+
+    place = os.getenv("RANK"), os.getenv("LOCAL_RANK"), multiprocessing.current_process().name
+    for seed in (torch.manual_seed, numpy.random.seed):
+        seed(zlib.crc32(repr(place).encode()))
+
+
+def _prepare_comparison(folder: str) -> None:
+    """For a run of `fastdp compare`."""
+
+    def patch_ddp(module: Any) -> None:
+        _patch_ddp(module)
+        ddp = module.DistributedDataParallel
+        original = ddp.__init__
+
+        @functools.wraps(original)
+        def construct(*args: Any, **kwargs: Any) -> None:
+            importlib.import_module("fastdp.compare.probe").construct(original, *args, **kwargs)
+
+        ddp.__init__ = construct
+
+    guard = importlib.import_module("fastdp_file_guard").Guard(folder)
+    guard.install()
+    _PATCHES.update(guard.patches(), torch=_seed)
+    _PATCHES["torch.nn.parallel.distributed"] = patch_ddp
+    random.seed(os.getenv("RANK", ""))
 
 
 class _TorchFinder:
@@ -99,19 +138,55 @@ class _CaffeFinder:
         sys.modules["caffe"] = importlib.import_module("fastdp.caffe")
 
 
-def _warn_if_unused(address: str) -> None:
-    """`fastdp run` has left a file open in this process, which each wrap writes to."""
+class _Ending:
+    """Tells an exit handler whether the script has succeeded, which Python does not."""
+
+    def __init__(self) -> None:
+        self._script: FrameType | None = None
+        self._exits_with_zero = False
+        original = sys.exit
+
+        @functools.wraps(original)
+        def exit(status: Any = None, /) -> Any:
+            self._exits_with_zero = status in (None, 0)
+            original(status)
+
+        sys.exit = exit
+        sys.setprofile(self._find_script)
+
+    def _find_script(self, frame: FrameType, *_: object) -> None:
+        if frame.f_globals.get("__name__") == "__main__":
+            self._script = frame
+            sys.setprofile(None)
+
+    def is_success(self) -> bool:
+        if self._script is None or hasattr(sys, "last_value"):
+            return False
+        last = self._script.f_code.co_code[self._script.f_lasti]
+        return self._exits_with_zero or dis.opname[last].startswith("RETURN")
+
+
+def _warn_if_unused(address: str, process: int, ending: _Ending) -> None:
+    """`fastdp run` has left a file open, which each wrap writes to."""
     name, owner, descriptor = address.split(":")
-    path = f"/proc/self/fd/{descriptor}"
-    with contextlib.suppress(OSError):
-        is_ours = owner == str(os.getpid()) and name in os.readlink(path)
-        is_used = os.path.getsize(path) or "fastdp.caffe" in sys.modules
-        if is_ours and not is_used and not hasattr(sys, "last_value"):
-            print(
-                "fastdp: warning: The script made no DistributedDataParallel, so fastdp was not "
-                "used. Libraries make one only for several ranks: pass --ranks or --gpus.",
-                file=sys.stderr,
-            )
+    path = f"/proc/{owner}/fd/{descriptor}"
+    try:
+        is_used = name not in os.readlink(path) or os.path.getsize(path)
+    except OSError:  # the script has closed it
+        return
+    if is_used or os.getpid() != process or not ending.is_success():
+        return
+    if getattr(sys.modules.get("fastdp.parallel.tally"), "kept", None):
+        has_options = os.getenv("FASTDP_INSTALL", "{}") != "{}"
+        warning = "The script calls fastdp itself, so it did not get these options." * has_options
+    elif "fastdp.caffe" in sys.modules:
+        warning = ""
+    else:
+        warning = "The script made no DistributedDataParallel, so fastdp was not used."
+        if os.getenv("WORLD_SIZE", "1") == "1":
+            warning += " Libraries make one only for several ranks: pass --ranks or --gpus."
+    if warning:
+        print(f"fastdp: warning: {warning}", file=sys.stderr)
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -126,6 +201,8 @@ if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _TorchFinder())
     if "FASTDP_AS_CAFFE" in os.environ:
         sys.meta_path.insert(0, _CaffeFinder(os.environ["FASTDP_AS_CAFFE"] == "always"))
-    if "FASTDP_USED" in os.environ:
-        atexit.register(_warn_if_unused, os.environ["FASTDP_USED"])
+    if "FASTDP_COMPARE" in os.environ:
+        _prepare_comparison(os.environ["FASTDP_COMPARE"])
+    if os.environ.pop("FASTDP_IS_SCRIPT", "") and os.getenv("RANK", "0") == "0":
+        atexit.register(_warn_if_unused, os.environ["FASTDP_USED"], os.getpid(), _Ending())
     _run_the_hidden_sitecustomize()

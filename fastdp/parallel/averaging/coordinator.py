@@ -15,8 +15,10 @@ from torch.optim import Adagrad, Optimizer
 
 from fastdp import messages, torch_compat
 from fastdp.errors import FastdpError, InputError, TrainingError
+from fastdp.parallel import tracing
 from fastdp.parallel.averaging import state as averaged_state
 from fastdp.parallel.averaging.allreduce import Allreduce, Operand
+from fastdp.parallel.averaging.saving import MeanForSaving
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.coordinator import Adoption, Coordinator
@@ -42,6 +44,7 @@ class _Period:
 
 class AveragingCoordinator(Coordinator):
     must_see_steps = True
+    _mean: MeanForSaving | None = None
 
     def __init__(
         self, module: nn.Module, device: torch.device, options: Options, peers: Peers
@@ -64,10 +67,20 @@ class AveragingCoordinator(Coordinator):
     def _note_structure(self) -> None:
         super()._note_structure()
         self._names = set(shared_parameters(self.module))
+        if self._mean:
+            self._mean.follow(self._tensors(self._periods).values())
+
+    def save_the_mean(self) -> None:
+        """Collective: from now on, `state_dict()` within a period gives the mean of the ranks."""
+        if self.peers.size > 1:
+            self._mean = MeanForSaving(self.module, self.device, self.peers, self.notices)
+            self._note_structure()
 
     def before_forward(self, synchronises: bool, is_compiled: bool) -> None:
         """Collective if the model has new parameters, which start from rank 0's."""
         super().before_forward(synchronises, is_compiled)
+        if self._mean and torch.is_grad_enabled():
+            self._mean.before_training()
         if torch.is_grad_enabled() and self._structure.changed():
             parameters = shared_parameters(self.module)
             self._broadcast([p for name, p in parameters.items() if name not in self._names])
@@ -101,12 +114,21 @@ class AveragingCoordinator(Coordinator):
             )
         if self._allreduce:
             self._allreduce.check()
+        if self._mean:
+            self._mean.before_change()
 
     def _note_step(self, update: Update) -> None:
         if period := self._period_of(update.optimizer):
             period.steps += 1
             if period.steps >= self.settings.every:
                 self._average([period])
+            else:
+                self._note_change()
+
+    def _note_change(self) -> None:
+        self.tally.steps_apart = self.steps_in_period if self._allreduce else 0
+        if self._mean:
+            self._mean.after_change(self.tally.steps, is_apart=self.steps_in_period > 0)
 
     @property
     def steps_in_period(self) -> int:
@@ -116,6 +138,7 @@ class AveragingCoordinator(Coordinator):
         """Begins a new period, after every rank has loaded the same weights."""
         for period in self._periods:
             period.steps = 0
+        self._note_change()
 
     def end_period(self) -> None:
         self._average(self._periods)
@@ -126,10 +149,12 @@ class AveragingCoordinator(Coordinator):
     def _average(self, due: Sequence[_Period]) -> None:
         """Collective: ends these periods."""
         stepped = [period for period in due if period.steps]
+        if self._mean:
+            self._mean.before_change()
         try:
             with torch.inference_mode(False), torch.no_grad():
                 if self._allreduce:
-                    with self._phase("communication"):
+                    with self._phase("communication"), tracing.span("fastdp.average"):
                         self._exchange(self._allreduce, due, stepped)
                 if self.settings.state == "reset":
                     self._reset(stepped)
@@ -141,6 +166,7 @@ class AveragingCoordinator(Coordinator):
         for period in due:
             period.steps = 0
         self._averages += 1
+        self._note_change()
 
     def _shared(self, periods: Sequence[_Period]) -> list[tuple[Any, str, Tensor]]:
         """(optimizer's state, name, parameter), except for those that stay each rank's own."""
@@ -290,7 +316,9 @@ class AveragingCoordinator(Coordinator):
                 self.end_period()
         except FastdpError as error:
             messages.warn(f"close() could not recover everything: {error}")
-        self._allreduce = None
+        if self._mean:
+            self._mean.close()
+        self._allreduce = self._mean = None
         super().close()
 
 

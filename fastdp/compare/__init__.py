@@ -1,0 +1,1 @@
+"""`fastdp compare`: an unchanged script, timed under DDP and under fastdp."""
