@@ -77,6 +77,8 @@ def watch_optimizers() -> None:
     def before_any_step(optimizer: Optimizer, *_: Any) -> None:
         if _watching_compiled_steps or not torch.compiler.is_compiling():
             _before_step(optimizer)
+        else:
+            _note_compiled_step()
 
     def after_any_step(optimizer: Optimizer, *_: Any) -> None:
         if _watching_compiled_steps or not torch.compiler.is_compiling():
@@ -97,6 +99,12 @@ def watch_optimizers() -> None:
         load(self, state_dict)
 
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+@torch_compat.called_while_compiling
+def _note_compiled_step() -> None:
+    for model in all_open():
+        model.note_compiled_step()
 
 
 @torch_compat.never_compiled
