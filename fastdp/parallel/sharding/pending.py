@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from fastdp import torch_compat
 from fastdp.errors import FastdpError
+from fastdp.parallel import tracing
 from fastdp.parallel.backward import weakly
 from fastdp.parallel.parameters import ParameterInfo
 from fastdp.parallel.peers import log
@@ -185,7 +186,8 @@ class PendingWeights:
     def _wait(self, buckets: int) -> None:
         """If it raises, the weights stay guarded, and so every later use raises too."""
         with torch_compat.functorch_disabled():  # the use may be inside a transform
-            self._engine.wait_for_weights(buckets, self._stream())
+            with tracing.span("fastdp.wait_for_weights"):
+                self._engine.wait_for_weights(buckets, self._stream())
             self._unguard(buckets)
 
     def give_up(self) -> None:

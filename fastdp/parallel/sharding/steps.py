@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdp import _C, torch_compat
 from fastdp.errors import TrainingError
+from fastdp.parallel import tracing
 from fastdp.parallel.digest import digest
 from fastdp.parallel.sharding.plan import ShardedPlan
 from fastdp.parallel.sharding.state import StateShards, StateValue
@@ -70,7 +71,8 @@ class CollectiveStep:
         """Around the engine's call that sends the new weights."""
         plan = self.plan
         try:
-            yield
+            with tracing.span("fastdp.gather"):
+                yield
             # So that autograd notices a step between a forward pass and its backward pass.
             torch.autograd.graph.increment_version(self.updated)
             self.state.free_dropped()

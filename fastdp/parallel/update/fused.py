@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from fastdp import _C, torch_compat
 from fastdp.errors import InputError
+from fastdp.parallel import tracing
 from fastdp.parallel.backend import native_device
 from fastdp.parallel.peers import Peers
 from fastdp.parallel.update import masters
@@ -67,7 +68,8 @@ class FusedUpdate(Update):
                 torch_compat.stop_compiling("fastdp's kernel runs this optimizer's update")
             if self._left_to_torch is None:
                 self.was_fused, self.why_not_fused = False, None
-                self._left_to_torch = self._update()
+                with tracing.span("fastdp.update"):
+                    self._left_to_torch = self._update()
             group = {**group, "params": self._left_to_torch.get(id(group), [])}
         for parameter in group["params"]:
             self._convert_for_torch(group, parameter)
