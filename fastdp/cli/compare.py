@@ -23,8 +23,8 @@ from fastdp.solver import signals
 SUMMARY = "time an unchanged script under DDP and under fastdp, and say which options to use"
 
 _WHAT_IT_MAY_WRITE = (
-    "Each run is stopped after {} steps. Until then the script may make new files, append to "
-    "others and log to services, but what it saves over an existing file is set aside."
+    "Each run is stopped after {} steps, and its checkpoints are discarded. The script may still "
+    "make new files, append to others, write from native libraries, and log to services."
 )
 
 

@@ -91,7 +91,7 @@ class _Comparison:
                 "peak_bytes": repeat["peak_bytes"],
             },
             "diagnosis": found,
-            "new_files": list(map(str, _outermost(ddp.folder.made(), self._scratch))),
+            "new_files": list(map(str, ddp.folder.left_behind())),
         }
 
     def _run(self, name: str, options: Options | None) -> Outcome:
@@ -194,15 +194,3 @@ def _against(times: Times, baselines: list[Times]) -> Row:
         return {"speed_up": speed_up, "verdict": "faster"}
     is_slower = speed_up < 1 / noise and all(high < 1 for _, high in ratios)
     return {"speed_up": speed_up, "verdict": "slower" if is_slower else "same"}
-
-
-def _outermost(made: list[Path], scratch: Path) -> list[Path]:
-    """Without what libraries keep in hidden folders, or among the temporary files."""
-    here, temporary, known = Path.cwd(), scratch.resolve().parent, set(made)
-
-    def is_cache(path: Path) -> bool:
-        parts = path.relative_to(here).parts if path.is_relative_to(here) else path.parts
-        is_temporary = path.is_relative_to(temporary) and not path.is_relative_to(here)
-        return is_temporary or any(part.startswith((".", "__pycache__")) for part in parts)
-
-    return [path for path in made if known.isdisjoint(path.parents) and not is_cache(path)]

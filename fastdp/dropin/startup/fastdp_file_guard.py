@@ -12,13 +12,13 @@ import functools
 import hashlib
 import io
 import os
+import shutil
 import stat
 from collections.abc import Callable
 from typing import Any
 
-# In the run's folder: the stand-ins. Beside that folder: a note of each path that any run has made.
-# fastdp/compare/folder.py has the same names.
-_STAND_INS, _MADE = "stand-ins", "made"
+# fastdp/compare/folder.py has the same names, and says what they hold.
+_STAND_INS, _MADE, _TRAINING = "stand-ins", "made", "training"
 # These write from native code. By module: the function, and its second parameter, the path.
 _WRITERS = {
     "torch.serialization": ("save", "f"),
@@ -62,6 +62,7 @@ class Guard:
     def __init__(self, folder: str) -> None:
         self._scratch = os.path.realpath(os.path.dirname(folder))
         self._stand_ins = os.path.join(self._scratch, os.path.basename(folder), _STAND_INS)
+        self._training = os.path.join(folder, _TRAINING)
         self._made = os.path.join(self._scratch, _MADE)
 
     def install(self) -> None:
@@ -75,12 +76,15 @@ class Guard:
             "unlink": self._remove,
             "rmdir": self._remove,
             "truncate": self._truncate,
+            "link": self._link,
+            "symlink": self._symlink,
         }
         for name, ours in replacements.items():
             original = getattr(os, name)
             setattr(os, name, replacement := _Replacement(original, ours))
-            if original in os.supports_dir_fd:
-                os.supports_dir_fd.add(replacement)
+            for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                if original in functions:
+                    functions.add(replacement)
 
     def patches(self) -> dict[str, Callable[[Any], None]]:
         """By module, what to do once it has been imported."""
@@ -111,22 +115,36 @@ class Guard:
         if not (is_file or stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return False
         while path != os.sep:
-            if path == self._scratch or os.path.exists(os.path.join(self._made, _key(path))):
+            if path == self._scratch or self._is_noted(path):
                 return False
             path = os.path.dirname(path)
         return True
 
+    def _is_noted(self, path: str) -> bool:
+        return os.path.exists(os.path.join(self._made, _key(path)))
+
+    def _note(self, path: str) -> None:
+        # The folder is gone if this process has outlived the command.
+        with contextlib.suppress(OSError):
+            for notes in (self._made, self._training):  # which is there from the first step on
+                with _open(os.path.join(notes, _key(path)), "wb") as note:
+                    note.write(os.fsencode(path))
+
     def _note_if_new(self, path: str) -> None:
-        if not os.path.lexists(path) and os.path.isdir(os.path.dirname(path)):
-            # The folder is gone if this process has outlived the command.
-            with (
-                contextlib.suppress(OSError),
-                _open(os.path.join(self._made, _key(path)), "wb") as f,
-            ):
-                f.write(os.fsencode(path))
+        is_new = not os.path.lexists(path) and os.path.isdir(os.path.dirname(path))
+        if is_new and not path.startswith(self._scratch + os.sep):
+            self._note(path)
 
     def _stand_in(self, path: str) -> str:
         return os.path.join(self._stand_ins, _key(path))
+
+    def _pretend_to_remove(self, path: str) -> None:
+        _open(self._stand_in(path) + ".removed", "wb").close()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._stand_in(path))
+
+    def _seems_removed(self, path: str) -> bool:
+        return os.path.exists(self._stand_in(path) + ".removed")
 
     def _to_write(self, given: Any, folder: int | None = None, follows: bool = True) -> Any:
         """Where to put what would replace this path's contents."""
@@ -134,7 +152,8 @@ class Guard:
             return given
         self._note_if_new(path)
         is_folder = os.path.isdir(path) and not os.path.islink(path)
-        return self._stand_in(path) if self._is_kept(path) and not is_folder else given
+        is_replaced = not is_folder or self._seems_removed(path)
+        return self._stand_in(path) if is_replaced and self._is_kept(path) else given
 
     def _to_open(self, given: Any, creates: bool, folder: int | None = None) -> Any:
         """For any use that does not start by emptying the file."""
@@ -144,7 +163,10 @@ class Guard:
             return given
         if creates:
             self._note_if_new(path)
-        return stand_in if os.path.exists(stand_in := self._stand_in(path)) else given
+        is_set_aside = os.path.isfile(self._stand_in(path)) or (
+            creates and self._seems_removed(path)
+        )
+        return self._stand_in(path) if is_set_aside else given
 
     def _has_stand_ins(self) -> bool:
         with contextlib.suppress(OSError), os.scandir(self._stand_ins) as entries:
@@ -171,31 +193,62 @@ class Guard:
 
     def _mkdir(self, original: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
         if resolved := _resolved(path, kwargs.get("dir_fd")):
+            if self._seems_removed(resolved):
+                return
             self._note_if_new(resolved)
         original(path, *args, **kwargs)
 
     def _remove(self, original: Any, /, path: Any, *, dir_fd: int | None = None) -> None:
-        if not self._is_kept(_resolved(path, dir_fd, follows=False) or ""):
+        if self._is_kept(resolved := _resolved(path, dir_fd, follows=False) or ""):
+            self._pretend_to_remove(resolved)
+        else:
             original(path, dir_fd=dir_fd)
 
     def _truncate(self, original: Any, /, path: Any, length: int) -> None:
         if not self._is_kept(_resolved(path) or ""):
             original(path, length)
 
-    def _rename(self, original: Any, /, src: Any, dst: Any, **folders: Any) -> None:
-        import shutil
+    def _symlink(self, original: Any, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        original(src, self._to_write(dst, kwargs.get("dir_fd"), follows=False), *args, **kwargs)
 
-        source = _resolved(src, folders.get("src_dir_fd"), follows=False) or ""
-        target = self._to_write(dst, folders.get("dst_dir_fd"), follows=False)
-        if not self._is_kept(source):
-            if target is dst:
-                original(src, dst, **folders)
-            else:
-                shutil.move(source, target)  # perhaps to another file system
-        elif os.path.isdir(source):
-            raise KeptError(f"fastdp compare does not let a script move the folder {source}.")
+    def _link(self, original: Any, /, src: Any, dst: Any, **options: Any) -> None:
+        """A write to a second name would reach a kept file, so that name gets a copy."""
+        source = _resolved(src, options.get("src_dir_fd")) or ""
+        target = self._to_write(dst, options.get("dst_dir_fd"), follows=False)
+        if target is dst and not self._is_kept(source):
+            original(src, dst, **options)
         else:
-            shutil.copyfile(source, _resolved(target, folders.get("dst_dir_fd"), False) or target)
+            _copy(source, _resolved(target, options.get("dst_dir_fd"), follows=False))
+
+    def _rename(self, original: Any, /, src: Any, dst: Any, **folders: Any) -> None:
+        source = _resolved(src, folders.get("src_dir_fd"), follows=False) or ""
+        given = self._to_write(dst, folders.get("dst_dir_fd"), follows=False)
+        target = _resolved(given, folders.get("dst_dir_fd"), follows=False) or ""
+        if self._is_kept(source):
+            if os.path.isdir(source):
+                raise KeptError(f"fastdp compare does not let a script move the folder {source}.")
+            _copy(source, target)
+            self._pretend_to_remove(source)
+        elif given is not dst:  # the stand-in may be on another file system
+            if os.path.isdir(source) and not os.path.islink(source):
+                shutil.rmtree(source)
+            else:
+                if not os.path.islink(source):
+                    _copy(source, target)
+                os.unlink(source)
+        else:
+            for folder, folders_in_it, files in os.walk(source):
+                for path in (os.path.join(folder, name) for name in folders_in_it + files):
+                    if self._is_noted(path):
+                        self._note(target + path.removeprefix(source))
+            original(src, given, **folders)
+
+
+def _copy(source: str, target: Any) -> None:
+    """Through our `open`, so it reads a stand-in if there is one."""
+    if os.path.islink(target):
+        os.unlink(target)
+    shutil.copyfile(source, target)
 
 
 class KeptError(RuntimeError):
