@@ -20,6 +20,7 @@ from fastdp.bench.contenders import Contender, with_fastdp
 from fastdp.bench.measure import DTYPES, Job
 from fastdp.errors import InputError, TrainingError, UnavailableError
 from fastdp.messages import printable
+from fastdp.parallel.options import CODEC_BITS
 from fastdp.tensors import is_plain, tensors_in
 
 VERSION = 1
@@ -38,7 +39,7 @@ _SCHEDULES: tuple[Options, ...] = (
 _BUCKET_MB = (1, 5, 25, 100)
 _RESTRICTS = "restricts the script: it may not read or clip .grad"
 _ROUNDS = "changes the numbers: gradients are rounded to {} bits"
-_BITS = {"bf16": 16, "int8": 8, "int4": 4}
+_BITS = {"bf16": 16} | CODEC_BITS
 
 
 def fuse_line(options: Options) -> str:

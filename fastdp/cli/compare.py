@@ -41,7 +41,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="a candidate, as in --try='--shard --compress int4'; may be repeated. The options "
-        "below make one more.",
+        "below make one more, but --transport and --timeout hold for all.",
     )
     engine.define_options(parser, for_script=True)
 
@@ -58,13 +58,16 @@ def run(
     **flags: Any,
 ) -> None:
     words = script.checked(words, is_module)
-    given = filter(None, [engine.options_of(flags), *map(_parsed, tries)])
-    candidates = {_name_of(options): options for options in given}
-    _check(steps, list(candidates.values()))
+    options = engine.options_of(flags)
+    # These describe the cluster, and not a way to train.
+    common = {name: options.pop(name) for name in ("transport", "timeout") if name in options}
+    given = filter(None, [options, *map(_parsed, tries)])
+    candidates = {_name_of(each): each for each in given}
+    _check(steps, [common, *candidates.values()])
     chosen = devices.choose(gpus, ranks) if gpus or ranks else []
     os.environ.update(script.device_variables(chosen))
     command = script.command(words, is_module)
-    job = Job(command, len(chosen) or None, steps, list(candidates.values()), _name_of)
+    job = Job(command, len(chosen) or None, steps, list(candidates.values()), common, _name_of)
 
     team = Team()
     say = functools.partial(_say, team.rank)
@@ -76,6 +79,7 @@ def run(
         return
     launcher = ["torchrun", "...", "-m"] if torchrun.is_launched() else []
     where = ["--gpus", gpus] if gpus else ["--ranks", str(ranks)] if ranks else []
+    where += engine.flags_of(common)
     target = ["-m"] * is_module + ["--"] * words[0].startswith("-") + words
     for row in result["runs"]:
         chosen_flags = [] if row["name"] == "fastdp" else shlex.split(row["name"])

@@ -29,7 +29,7 @@ def define_options(parser: argparse.ArgumentParser, *, for_script: bool) -> None
             "--per-tensor",
             metavar="CLASS",
             action="append",
-            help="vouch that this optimizer, such as timm.optim.Lamb, updates each tensor by "
+            help="vouch that this optimizer, such as timm.optim.Muon, updates each tensor by "
             "itself; implies --shard=all",
         )
     group.add_argument("--overlap", metavar="O", help="reduce, forward, update or none")

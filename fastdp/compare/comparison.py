@@ -14,7 +14,6 @@ from fastdp.bench.race import LEAST_GAIN, Times
 from fastdp.compare import weights
 from fastdp.compare.runner import Outcome, Runner
 from fastdp.compare.team import Team
-from fastdp.errors import TrainingError
 from fastdp.monitor import diagnosis, traffic
 from fastdp.monitor.environment import describe
 from fastdp.monitor.run import read_runs
@@ -34,6 +33,7 @@ class Job:
     ranks: int | None  # to start
     steps: int
     candidates: list[Options]  # besides the default. If there are none, the usual ones are tried.
+    common: Options  # for every run under fastdp
     name_of: Callable[[Options], str]
 
 
@@ -100,15 +100,15 @@ class _Comparison:
         with tqdm(
             desc=name, total=self._job.steps, unit="step", leave=False, disable=hidden
         ) as bar:
-            return self._runner.run(options, lambda steps: bar.update(steps - bar.n))
+            chosen = None if options is None else self._job.common | options
+            return self._runner.run(chosen, lambda steps: bar.update(steps - bar.n))
 
     def _run_ddp(self, name: str, when: str) -> Outcome:
         outcome = self._run(name, None)
         if outcome.failure:
-            self._team.leave()
-            if self._team.rank:
-                raise SystemExit  # with success, or the launcher would kill rank 0 as it explains
-            raise TrainingError(f"{when}, the script {outcome.failure}")
+            self._say(f"error: {when}, the script {outcome.failure}")
+            self._team.leave()  # only now, since a launcher kills all ranks when one fails
+            raise SystemExit(1)
         return outcome
 
     def _times(self, outcome: Outcome, options: Options) -> Times:

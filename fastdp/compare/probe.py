@@ -27,7 +27,7 @@ from fastdp.dropin import recording, settings
 from fastdp.parallel import tally
 from fastdp.parallel.parameters import shared_parameters
 from fastdp.parallel.update.base import parameters_of
-from fastdp.parallel.wrapper import DistributedDataParallel
+from fastdp.parallel.wrapper import DistributedDataParallel, coordinator_of
 from fastdp.tensors import tensors_in
 
 # Far more than any script accumulates. Without a limit, it would train to its end.
@@ -117,18 +117,20 @@ class _Probe:
     def _describe(self, model: TorchDDP, steps: int) -> dict[str, Any]:
         trained = [p for p in shared_parameters(model.module).values() if p.requires_grad]
         states = (each.state.get(p, {}).values() for each in self._marks for p in trained)
+        ours = coordinator_of(model) if isinstance(model, DistributedDataParallel) else None
         return {
             "sizes": {
                 "fp32_bytes": sum(p.nbytes for p in trained if p.dtype == torch.float32),
                 "other_bytes": sum(p.nbytes for p in trained if p.dtype != torch.float32),
                 "elements": sum(p.numel() for p in trained),
+                "encoded_share": ours.plan.encoded_share if ours and ours.plan else 0,
                 "state_elements": sum(t.numel() for t in tensors_in(list(map(list, states)))),
                 "ranks": model.process_group.size(),
                 # Lightning's manual optimization averages without DDP's flag.
                 "reductions": self._reductions[id(model)] / steps or 1,
             },
             "has_comm_hook": torch_compat.has_comm_hook(model),
-            "stats": model.stats() if isinstance(model, DistributedDataParallel) else {},
+            "stats": ours.stats() if ours else {},
         }
 
 

@@ -18,6 +18,8 @@ _LEAST_SAVING = 0.9
 def as_text(result: Result) -> str:
     device, ranks = result["device"], result["ranks"]
     hardware = result["environment"]["cpu"]["name"] if device == "cpu" else device
+    transport = result["runs"][1]["transport"]
+    hardware += f", transport {transport}" if transport else ""
     heading = (
         f"{result['parameters']:,} parameters, {ranks} rank{'s' * (ranks > 1)} on "
         f"{printable(hardware)}; the last {result['timed_steps']} of {result['steps']} steps"

@@ -57,6 +57,7 @@ class Team:
 
     def leave(self) -> None:
         """Collective. Rank 0 goes last, since the store may be in it or end with its launcher."""
+        self.gather(None)
         self.raise_flag(f"left/{self.rank}")
         if self.rank == 0:
             self._store.wait([f"flag/left/{rank}" for rank in range(self.size)])

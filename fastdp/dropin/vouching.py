@@ -11,7 +11,7 @@ from fastdp.errors import InputError
 from fastdp.messages import quoted
 from fastdp.parallel.update.rules import VOUCHER
 
-_FIX = "Name it with its module, as in timm.optim.Lamb, or __main__.Lamb for one in the script."
+_FIX = "Name it with its module, as in timm.optim.Muon, or __main__.Muon for one in the script."
 
 
 def checked_names(classes: Any, shard: object) -> list[str]:

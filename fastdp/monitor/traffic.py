@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from fastdp.parallel.options import Averaging
+from fastdp.parallel.options import CODEC_BITS, Averaging
 
 # For each element of a gradient. Those of 8 and 4 bits include the scales of their blocks.
 _BYTES = {"bf16": 2, "fp16": 2, "int8": 1.04, "int4": 0.54}
-_BLOCKS = ("int8", "int4")
 
 
 def share(compress: str | None, of: str | None = None) -> float:
@@ -19,6 +18,7 @@ def bytes_in_a_step(
     fp32_bytes: int,
     other_bytes: int,
     elements: int,
+    encoded_share: float,
     state_elements: int,
     ranks: int,
     reductions: float,
@@ -27,9 +27,10 @@ def bytes_in_a_step(
 ) -> int:
     """What one rank sends for a model's trained weights. `stats` is empty under DDP."""
     compress, whole = stats.get("compress"), fp32_bytes + other_bytes
-    if compress in _BLOCKS:
-        gradients = elements * _BYTES[compress]
-        weights = fp32_bytes * share(compress) + other_bytes
+    if compress in CODEC_BITS:
+        exact = (1 - encoded_share) * whole  # small tensors
+        gradients = exact + encoded_share * elements * _BYTES[compress]
+        weights = exact + encoded_share * (fp32_bytes * share(compress) + other_bytes)
     else:
         gradients, weights = fp32_bytes * share(compress) + other_bytes, whole
     if averaging:

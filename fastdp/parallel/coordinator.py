@@ -25,6 +25,7 @@ from fastdp.parallel.tally import Tally
 from fastdp.parallel.update.adoption import adopt_locally, is_local
 from fastdp.parallel.update.base import Update, optimizers_inside, parameters_of, update_of
 from fastdp.parallel.update.own import OwnUpdate
+from fastdp.parallel.update.rules import cost_of_a_tensor
 from fastdp.tensors import norms_of
 
 # Enough that accumulation before the first step seldom looks like a script without an optimizer.
@@ -138,6 +139,13 @@ class Coordinator(Reducer):
             kind = Adoption.INNER if is_inner else Adoption.OWN
             for limit in self._give_update(optimizer, kind).limits():
                 self.notices.log(limit)
+            is_split = self.options.shard == "all" and cost_of_a_tensor(optimizer)
+            if is_split and optimizer.defaults.get("max_grad_norm"):
+                self.notices.warn(
+                    f"{type(optimizer).__name__} has been vouched for, but has max_grad_norm. If "
+                    "that clips by the norm of all gradients, each rank sees only its own tensors, "
+                    "and the numbers are not DDP's. Turn it off, and call clip_grad_norm_ instead."
+                )
         self._adoptions[optimizer] = kind
         return kind
 

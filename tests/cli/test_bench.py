@@ -109,12 +109,20 @@ def test_tuning_races_each_schedule_once_and_sets_the_conditional_ones_apart(net
         is_conditional = row["options"].get("overlap") == "update" or "compress" in row["options"]
         assert bool(row["caveats"]) == is_conditional
 
+    assert [row["options"].get("compress") for row in rows[-3:]] == ["bf16", "int8", "int4"]
+
     rows[-1]["gain"], rows[1]["gain"], result["best"] = 9, 1.5, 1
     plain, conditional, verdict = tune.table(result).split("\n\n")[1:]
     assert "compress" not in plain and 'compress="bf16"  [changes the numbers' in conditional
     assert "1.50x" in verdict and verdict.endswith(
         '= fastdp.fuse(model, optimizer, overlap="reduce")'
     )
+
+
+def test_a_training_script_is_not_run_but_sent_to_compare(tmp_path, capsys):
+    (script := tmp_path / "my train.py").write_text("net = 1 / 0")
+    assert cli.main(["bench", "--model", str(script)]) == 1
+    assert f"run: fastdp compare '{script}'" in capsys.readouterr().err
 
 
 def ddp_that_does_not_average():

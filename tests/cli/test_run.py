@@ -1,5 +1,8 @@
 """`fastdp run`: the script runs as under `python`, and fastdp reaches every rank."""
 
+import argparse
+import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -13,7 +16,11 @@ import pytest
 import torch
 
 from fastdp import cli
-from fastdp.cli import run
+from fastdp.cli import engine
+from fastdp.cli import script as script_options
+from fastdp.dropin import settings
+from fastdp.launch.anonymous_file import AnonymousFile
+from fastdp.parallel.options import Averaging, Options
 from tests.launch.test_launch import is_running, listening_addresses
 from tests.programs import ROOT, TORCHRUN, python
 
@@ -71,7 +78,20 @@ def test_the_script_sees_what_it_sees_under_python(tmp_path, in_empty_folder, ta
     expected, actual = (python("-O", *way, *words, **options) for way in ((), RUN))
     assert (actual.returncode, actual.stdout) == (7, expected.stdout)
     assert json.loads(actual.stdout)[-1] == "ran"
-    assert "made no DistributedDataParallel" in actual.stderr
+    assert actual.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_success"),
+    [("", True), ("sys.exit(0)", True), ("sys.exit(2)", False), ("raise SystemExit('no')", False)],
+)
+def test_only_a_script_that_succeeds_is_told_that_it_wrapped_nothing(tmp_path, ending, is_success):
+    """With the variables of the command, which takes seconds to import torch."""
+    (script := tmp_path / "script.py").write_text(f"import sys\n{ending}")
+    with contextlib.closing(AnonymousFile()) as used:
+        variables = {settings.USED: used.address, settings.IS_SCRIPT: "yes"}
+        result = python(script, check=False, **settings.variables_for({}), **variables)
+    assert ("pass --ranks" in result.stderr) == is_success
 
 
 @pytest.mark.parametrize(
@@ -87,6 +107,35 @@ def test_every_rank_gets_fastdp(tmp_path, how):
     }[how]
     result = python(*command)
     assert result.stdout.count("3 steps on gloo;") == 2 and "fastdp: warning" not in result.stderr
+    (line,) = re.findall("^fastdp: .*", result.stderr, re.M)
+    expected = "3 of 3 steps fused; 2 ranks on gloo; not sharded; not compressed; peak memory"
+    assert re.fullmatch(rf"fastdp: {expected} [\d.]+ .iB on rank 0\.", line)
+
+
+@pytest.mark.slow
+def test_quiet_leaves_the_closing_line_out(tmp_path):
+    (script := tmp_path / "script.py").write_text(TRAINS)
+    assert "fastdp" not in python(*RUN, "--ranks", 2, "--quiet", script).stderr
+
+
+def test_every_option_of_install_has_a_flag_that_can_be_printed_again():
+    parser = argparse.ArgumentParser()
+    engine.define_options(parser, for_script=True)
+    options = {
+        "transport": "gloo",
+        "shard": "all",
+        "per_tensor": ["a.B", "c.D"],
+        "overlap": "none",
+        "compress": "int4",
+        "bucket_cap_mb": 2.5,
+        "timeout": 10,
+        "forward_sync_buffers": False,
+        "master_weights": True,
+        "averaging": Averaging(8, "keep"),
+    }
+    of_ddp = {"gradient_as_bucket_view", "init_sync", "init_sync_buffers"}
+    assert {field.name for field in dataclasses.fields(Options)} - of_ddp <= options.keys()
+    assert engine.options_of(vars(parser.parse_args(engine.flags_of(options)))) == options
 
 
 @pytest.mark.parametrize(
@@ -123,6 +172,10 @@ def test_signals_reach_the_ranks_and_their_status_comes_back(tmp_path, number, s
         (["absent.py"], "no script absent.py"),
         (["--transport", "mpi", __file__], "transport is 'mpi'"),
         (["--shard", "--average-every", "2", __file__], "Leave shard out"),
+        (["--shard", "all", __file__], "write --shard=all"),
+        (["--average-state", "keep", __file__], "Pass --average-every"),
+        (["--per-tensor", "Lamb", __file__], "Name it with its module"),
+        (["--per-tensor", "a.B", "--no-shard", __file__], "Leave sharding on"),
         (["--gpus", "99", __file__], "--gpus .*GPU"),
         (["--run-dir", f"{__file__}/a", __file__], "Change --run-dir"),
     ],
@@ -137,7 +190,7 @@ def test_an_error_comes_before_the_script_starts(words, message, capsys, monkeyp
 def test_chosen_gpus_are_numbered_among_the_visible_ones(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-b,6")
     chosen = [torch.device("cuda", 2), torch.device("cuda", 1)]
-    assert run._device_variables(chosen) == {"CUDA_VISIBLE_DEVICES": "6,GPU-b"}
+    assert script_options.device_variables(chosen) == {"CUDA_VISIBLE_DEVICES": "6,GPU-b"}
 
 
 @pytest.mark.parametrize(

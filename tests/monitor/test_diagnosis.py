@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -88,8 +89,11 @@ def test_communication(tmp_path, diagnose, slow):
     for number, line in enumerate(lines):
         line.get("environment", {})["host"] = f"host{number}"
     (tmp_path / "stats.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    advice = diagnose()["advice"]
-    assert all(words in advice for words in ('overlap="forward"', 'compress="bf16"', "--tune"))
+    found = diagnose()
+    gains = re.findall(r'compress="(\w+)" \(about ([\d.]+)x', found["advice"])
+    expected = {"int8": 1 - 0.74 * found["share"], "int4": 1 - 0.865 * found["share"]}
+    assert dict(gains) == {name: f"{1 / rest:.1f}" for name, rest in expected.items()}
+    assert "--tune" in found["advice"] and "veraging" not in found["advice"]
 
 
 def test_averaging_is_not_taken_for_the_update(tmp_path, diagnose):
