@@ -231,6 +231,7 @@ class TableCalls:
         begin: Callable[[], bool | None],
         convert: Callable[[int], Tensor | None],
         allocate: Callable[[int], Tensor],
+        multiply: Callable[..., Tensor],
     ) -> None: ...
 
 class ParameterTable:

@@ -102,15 +102,31 @@ bool ParameterTable::is_shared_with_graph(py::handle grad, py::handle added) con
   return base.is_none() || call(torch().tensor_use_count, base).cast<int64_t>() > kOwnReferences;
 }
 
+// Returns whether that has packed it too.
+bool ParameterTable::move_into_view(int index, py::handle grad) {
+  const Row& row = rows_[index];
+  const auto [place, factor] = engine_->packing_of(index);
+  const bool packs =
+      place && place == pointer<char>(data_ptr(row.view)) && row.form->fits(row.view);
+  if (packs) {
+    calls_.multiply(grad, factor, "out"_a = row.view);
+  } else {
+    checked(PyObject_CallMethodOneArg(row.view.ptr(), FASTDP_NAME("copy_"), grad.ptr()));
+  }
+  set_grad(row.parameter, row.view);
+  return packs;
+}
+
 void ParameterTable::mark_ready(int index, py::handle added) {
   Row& row = rows_[index];
   py::object grad = grad_of(row.parameter);
   const auto is_regular = [&] { return torch().is_plain(grad) && row.form->fits(grad); };
   row.is_in_grad = grad.is_none() || is_regular();
+  bool is_packed = false;
   // After backward(create_graph=True), the graph hangs on this very tensor.
   if (row.view && row.is_in_grad && !grad.is_none() && !grad.is(row.view) && !requires_grad(grad)) {
-    checked(PyObject_CallMethodOneArg(row.view.ptr(), FASTDP_NAME("copy_"), grad.ptr()));
-    set_grad(row.parameter, grad = row.view);
+    is_packed = move_into_view(index, grad);
+    grad = row.view;
     row.is_in_grad = is_regular();  // the script may have given the view other `.data`
   }
   if (!row.is_in_grad) {
@@ -129,7 +145,7 @@ void ParameterTable::mark_ready(int index, py::handle added) {
   const Stream current = stream();
   row.sent = std::move(grad);
   const py::gil_scoped_release without_gil;
-  engine_->mark_ready(index, kind, address, current);
+  engine_->mark_ready(index, kind, address, current, is_packed);
 }
 
 char* ParameterTable::room_for(int index) {
@@ -174,8 +190,8 @@ void bind_parameter_table(py::module_& module) {
 
   using Table = ParameterTable;
   py::class_<Table::Calls>(module, "TableCalls")
-      .def(py::init<TorchCalls, Object, Object, Object, Object>(), "torch"_a, "stream"_a, "begin"_a,
-           "convert"_a, "allocate"_a);
+      .def(py::init<TorchCalls, Object, Object, Object, Object, Object>(), "torch"_a, "stream"_a,
+           "begin"_a, "convert"_a, "allocate"_a, "multiply"_a);
 
   py::class_<Table, std::shared_ptr<Table>>(module, "ParameterTable")
       .def(py::init<std::shared_ptr<Engine>, const std::vector<Object>&, const std::vector<Object>&,

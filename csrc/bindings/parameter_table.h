@@ -26,6 +26,7 @@ class ParameterTable : public std::enable_shared_from_this<ParameterTable> {
     // that does.
     py::object convert;
     py::object allocate;  // (index) -> a new tensor that fits
+    py::object multiply;  // torch.mul
   };
   // By parameter: a tensor that holds the mean, but is not yet its `.grad`.
   using Means = std::vector<std::pair<int, py::object>>;
@@ -84,6 +85,7 @@ class ParameterTable : public std::enable_shared_from_this<ParameterTable> {
   void on_gradient(int index, const py::object& added);
   void mark_ready(int index, py::handle added = {});
   bool is_shared_with_graph(py::handle grad, py::handle added) const;
+  bool move_into_view(int index, py::handle grad);
   char* room_for(int index);
   Stream stream() const { return address_in(checked(PyObject_CallNoArgs(calls_.stream.ptr()))); }
 

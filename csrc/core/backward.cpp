@@ -11,10 +11,7 @@ constexpr uint64_t kNeverFilled = ~uint64_t{0};
 
 size_t bitmap_words(size_t bits) { return (bits + 63) / 64; }
 
-void note_stream(Reduction& reduction, Stream stream) {
-  std::vector<Stream>& streams = reduction.streams;
-  if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
-}
+float share_of_a_rank(const Plan& plan) { return 1.0f / static_cast<float>(plan.ranks); }
 
 }  // namespace
 
@@ -40,14 +37,15 @@ void Engine::begin_backward(Overlap overlap, const std::vector<int>& carried, St
   });
 }
 
-void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream stream) {
+void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream stream,
+                        bool is_packed) {
   guarded(true, [&] {
     Reduction& reduction = *reduction_;
     const int bucket = plan_->placements.at(parameter).bucket;
     const std::string& name = plan_->parameters[parameter].name;
     Reduction::Entry& entry = reduction.entries[parameter];
     if (bucket < 0) throw InputError(text("parameter '", name, "' is in no bucket"));
-    if (position_of_[bucket] < reduction.sent ||
+    if (position_of_[bucket] < reduction.sent || entry.is_packed ||
         (entry.gradient && reduction.overlap == Overlap::kUpdate)) {
       throw TrainingError(text("parameter '", name,
                                "' got a second gradient in one backward pass, "
@@ -62,7 +60,9 @@ void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream str
     }
     if (kind != Gradient::kNone) entry.kind = kind;
     entry.gradient = gradient;
-    note_stream(reduction, stream);
+    entry.stream = stream;
+    entry.is_packed = is_packed;
+    note_stream(stream);
     if (reduction.overlap == Overlap::kNone) return;
     // The last bucket waits for the end of backward, which is near, and takes the final report
     // along.
@@ -74,10 +74,14 @@ void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream str
 std::vector<int> Engine::finish_backward(Stream stream) {
   return guarded(true, [&] {
     Reduction& reduction = *reduction_;
-    note_stream(reduction, stream);
+    note_stream(stream);
+    for (Reduction::Entry& entry : reduction.entries) {
+      if (!entry.ready) entry.stream = stream;
+    }
     const int buckets = order_.size();
     while (reduction.sent < buckets) send_next();
     while (reduction.completed < buckets) complete_next();
+    unpack_on(stream);
     if (buckets > 0 && is_learning_at(buckets - 1)) learn_order();
     publish_shard();
     // Each gradient goes back to the allocator of the stream that made it, so all must wait.
@@ -109,19 +113,89 @@ void Engine::open_reduction() {
   agreement_->on_allowing_drift(header, weights_to_compare(roles, reductions_, false));
 }
 
+void Engine::note_stream(Stream stream) {
+  std::vector<Stream>& streams = reduction_->streams;
+  if (std::find(streams.begin(), streams.end(), stream) != streams.end()) return;
+  streams.push_back(stream);
+  device_->lead(stream, arena_free_.get());  // it may have had no part in the last reduction
+}
+
 void Engine::follow_producers() {
   for (const Stream producer : reduction_->streams) device_->follow(producer);
+}
+
+// As under DDP, the side stream then holds only the transfers, and never touches a gradient that
+// the rest of the backward pass may be using. An update during backward needs the mean there.
+bool Engine::is_packed_by_producers(const Bucket& bucket) const {
+  return device_->asynchronous() && transport_ && transport_->adds_in_place() && !bucket.sharded &&
+         reduction_->overlap != Overlap::kUpdate;
+}
+
+char* Engine::place_in_arena(int parameter) const {
+  const Placement& placement = plan_->placements[parameter];
+  const Bucket& bucket = plan_->buckets[placement.bucket];
+  return transport_->averages()->at(bucket.gradient_offset +
+                                    placement.offset * size_of(bucket.gradient_dtype()));
+}
+
+Engine::Packing Engine::packing_of(int parameter) const {
+  const int bucket = plan_->placements.at(parameter).bucket;
+  // Without overlap, autograd may yet add a second gradient to the first.
+  const bool can_pack = reduction_ && reduction_->overlap == Overlap::kReduce && bucket >= 0 &&
+                        is_packed_by_producers(plan_->buckets[bucket]) &&
+                        plan_->buckets[bucket].compression == Compression::kNone;
+  return {can_pack ? place_in_arena(parameter) : nullptr, share_of_a_rank(*plan_)};
+}
+
+void Engine::pack_on_producers(const Bucket& bucket) {
+  for (const Stream producer : reduction_->streams) {
+    std::vector<SumTask> tasks;
+    for (const int parameter : bucket.parameters) {
+      const Reduction::Entry& entry = reduction_->entries[parameter];
+      const int64_t count = plan_->parameters[parameter].count;
+      if (entry.stream != producer || entry.is_packed || count == 0) continue;
+      const Sources from =
+          entry.gradient ? Sources{entry.gradient, 0, 1, share_of_a_rank(*plan_)} : Sources{};
+      tasks.push_back({from, place_in_arena(parameter), nullptr, count, bucket.compression});
+    }
+    device_->sum_on(producer, bucket.dtype, tasks);
+  }
+}
+
+// Each bucket as it arrives, while the later ones travel.
+void Engine::unpack_on(Stream stream) {
+  for (const int number : order_) {
+    const Bucket& bucket = plan_->buckets[number];
+    if (!is_packed_by_producers(bucket)) continue;
+    std::vector<SumTask> tasks;
+    for (const int parameter : bucket.parameters) {
+      char *const gradient = reduction_->entries[parameter].gradient, *const mean =
+                                                                          place_in_arena(parameter);
+      if (!gradient || gradient == mean) continue;
+      tasks.push_back(
+          {packed_at(bucket, mean, 0), gradient, nullptr, plan_->parameters[parameter].count});
+    }
+    if (tasks.empty()) continue;
+    device_->lead(stream, events_[number].get());
+    device_->sum_on(stream, bucket.dtype, tasks);
+  }
+  device_->follow(stream);
+  device_->record(arena_free_.get());
 }
 
 void Engine::send_next() {
   Reduction& reduction = *reduction_;
   const int position = reduction.sent;
   const Bucket& bucket = bucket_at(position);
+  const bool is_packed = is_packed_by_producers(bucket);
+  if (is_packed) pack_on_producers(bucket);
   follow_producers();
   if (transport_ && position == 0) open_reduction();
   share_report(position);
   if (!has_arena()) read_reports(position);
-  if (transport_) {
+  if (is_packed) {
+    transport_->reduce(bucket, {});
+  } else if (transport_) {
     std::vector<Operand> operands;
     for (const int parameter : bucket.parameters) {
       const Reduction::Entry& entry = reduction.entries[parameter];
@@ -145,8 +219,9 @@ void Engine::complete_next() {
   if (reduction.overlap == Overlap::kUpdate) update_bucket(bucket_at(position));
 }
 
-// A GPU packs a bucket later, when its side stream gets there. The streams that made the gradients
-// wait for the bucket before the latest, which has had a bucket's share of backward to be done in.
+// A GPU packs a sharded bucket later, when its side stream gets there. The streams that made the
+// gradients wait for the bucket before the latest, which has had a bucket's share of backward to be
+// done in.
 void Engine::release_gradients() {
   Reduction& reduction = *reduction_;
   if (!device_->asynchronous()) {
@@ -154,8 +229,9 @@ void Engine::release_gradients() {
     return;
   }
   const int latest = reduction.sent - 1;
-  if (Event* event = events_[order_[latest]].get()) device_->record(event);
-  if (const Event* event = latest > 0 ? events_[order_[latest - 1]].get() : nullptr) {
+  device_->record(events_[order_[latest]].get());
+  if (latest > 0 && bucket_at(latest - 1).sharded) {
+    const Event* event = events_[order_[latest - 1]].get();
     for (const Stream producer : reduction.streams) device_->lead(producer, event);
   }
   reduction.released = latest;
@@ -237,10 +313,8 @@ void Engine::find_room(int parameter) {
   if (!room) return;
   follow_producers();  // whose earlier work may still be using that memory
   if (!has_arena()) return;
-  const Placement& placement = plan_->placements[parameter];
-  const Bucket& bucket = plan_->buckets[placement.bucket];
-  const Sources mean =
-      packed_at(bucket, transport_->averages()->at(bucket.gradient_offset), placement.offset);
+  const Bucket& bucket = plan_->buckets[plan_->placements[parameter].bucket];
+  const Sources mean = packed_at(bucket, place_in_arena(parameter), 0);
   if (mean.first == room) return;
   device_->sum(bucket.dtype, {{mean, room, nullptr, plan_->parameters[parameter].count}});
 }

@@ -63,6 +63,7 @@ class CollectiveTransport final : public Transport {
   }
   const Buffer& shard() const override { return shard_; }
   const Buffer* averages() const override { return &arena_; }
+  bool adds_in_place() const override { return true; }
   uint64_t* report() override { return queue_.report(); }
 
   void open(uint64_t operation, int64_t words, Receiver receive) override {

@@ -111,6 +111,8 @@ class Device {
   virtual void download(void* host, const void* from, int64_t bytes) = 0;
 
   virtual void sum(DType dtype, const std::vector<SumTask>& tasks) = 0;
+  // The same as part of the work of `stream`, and in no order with ours.
+  virtual void sum_on(Stream, DType dtype, const std::vector<SumTask>& tasks) { sum(dtype, tasks); }
   virtual void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) = 0;
   virtual void checksum(const std::vector<ChecksumTask>& tasks) = 0;
   virtual void update(const UpdateBatch& batch) = 0;

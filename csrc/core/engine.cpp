@@ -24,6 +24,7 @@ Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
       pending_(pending),
       weights_(plan_->size()),
       order_(plan_->buckets.size()),
+      arena_free_(device_->make_event()),
       process_(getpid()) {
   std::iota(order_.begin(), order_.end(), 0);
   position_of_ = order_;
@@ -34,7 +35,7 @@ Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
   }
   if (plan_->has_shards() && !pending_) throw InputError("sharded parameters need pending factors");
   for (const Bucket& bucket : plan_->buckets) {
-    events_.push_back(bucket.sharded ? device_->make_event() : nullptr);
+    events_.push_back(device_->make_event());
     bucketed_.insert(bucketed_.end(), bucket.parameters.begin(), bucket.parameters.end());
   }
 }

@@ -57,7 +57,15 @@ class Engine {
   void begin_backward(Overlap overlap, const std::vector<int>& carried, Step step);
   // This rank's gradient is final. It is dense and in the weight's layout. A replicated parameter's
   // is replaced by the mean. For a sharded one see Reduction::released.
-  void mark_ready(int parameter, Gradient kind, char* gradient, Stream stream);
+  void mark_ready(int parameter, Gradient kind, char* gradient, Stream stream,
+                  bool is_packed = false);
+  // A caller that would copy a gradient to `place` may multiply it by `factor` on the way, and pass
+  // `is_packed`. That gradient has then left. `place` is null if this pass cannot take it so.
+  struct Packing {
+    char* place;
+    float factor;
+  };
+  Packing packing_of(int parameter) const;
   // Sends the remaining buckets. Returns the parameters that only other ranks had a gradient for.
   std::vector<int> finish_backward(Stream stream);
 
@@ -136,7 +144,12 @@ class Engine {
 
   // backward.cpp
   void open_reduction();
+  void note_stream(Stream stream);
   void follow_producers();
+  bool is_packed_by_producers(const Bucket& bucket) const;
+  char* place_in_arena(int parameter) const;
+  void pack_on_producers(const Bucket& bucket);
+  void unpack_on(Stream stream);
   void send_next();
   void complete_next();
   void release_gradients();
@@ -178,7 +191,8 @@ class Engine {
   std::optional<Reduction> reduction_;
   StepSummary noted_;  // since the last reduction
   std::vector<int> gathering_;
-  std::vector<std::shared_ptr<Event>> events_;  // by sharded bucket: the end of its latest transfer
+  std::vector<std::shared_ptr<Event>> events_;  // by bucket: the end of its latest transfer
+  std::shared_ptr<Event> arena_free_;           // the end of the latest reduction
   std::vector<Stream> model_streams_;
   Stream step_stream_ = 0;
   int64_t reductions_ = 0, steps_ = 0, gathers_ = 0;

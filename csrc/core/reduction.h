@@ -36,8 +36,10 @@ struct Reduction {
     bool used = false;     // by any rank, once the reports on it have been read
     Gradient kind = Gradient::kNone;
     char* gradient = nullptr;
-    char* room = nullptr;  // takes the mean if there is no gradient
-    int update = -1;       // its index in step.updates
+    Stream stream = 0;       // on which it was made
+    bool is_packed = false;  // by the caller: see Engine::Packing
+    char* room = nullptr;    // takes the mean if there is no gradient
+    int update = -1;         // its index in step.updates
 
     char* mean() const { return gradient ? gradient : room; }
   };

@@ -55,6 +55,9 @@ class Transport {
   // The arena in which replicated buckets are averaged and keep their means, if there is one. If
   // not, exchange does not queue, and calls its receiver before it returns.
   virtual const Buffer* averages() const { return nullptr; }
+  // Whether `reduce`, given no operands, adds up a replicated bucket as it lies in that arena. The
+  // caller then packs the gradients, divided by the number of ranks, and unpacks their means.
+  virtual bool adds_in_place() const { return false; }
   virtual OneSided* one_sided() { return nullptr; }
 
   // Where to write the words that the next open or exchange sends. Those of one launch may add up

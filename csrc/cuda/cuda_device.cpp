@@ -154,6 +154,11 @@ void CudaDevice::sum(DType dtype, const std::vector<SumTask>& tasks) {
   launch_sum(queue_, dtype, tasks);
 }
 
+void CudaDevice::sum_on(Stream stream, DType dtype, const std::vector<SumTask>& tasks) {
+  const OnGpu on(gpu());
+  launch_sum({uncaptured(stream), queue_.flags, queue_.threads}, dtype, tasks);
+}
+
 void CudaDevice::sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) {
   const OnGpu on(gpu());
   const std::lock_guard lock(ordering_);  // its two kernels share the scratch memory

@@ -1,4 +1,5 @@
 // The kernels that add: packing and unpacking, sums of squares, and checksums.
+#include "cuda/barrier.cuh"
 #include "cuda/elements.cuh"
 
 namespace fastdp::cuda {
@@ -66,7 +67,7 @@ __device__ T block_sum(T value) {
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     sum_kernel(const __grid_constant__ Arguments<SumTask> arguments) {
-  if (*arguments.flags.halted) return;
+  if (is_halted(arguments.flags)) return;  // on a caller's stream, it may be set at this moment
   const int index = arguments.table.task_of(blockIdx.x);
   const SumTask& task = arguments.table.tasks[index];
   const float factor = factor_of(task.from), keep = task.keep ? *task.keep : 0.0f;

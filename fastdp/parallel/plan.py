@@ -73,6 +73,7 @@ class Plan:
             begin,
             convert=lambda index: convert(infos[index]),
             allocate=lambda index: infos[index].empty(),
+            multiply=torch.mul,
         )
         layouts = [info.like if info.is_plain else None for info in infos]
         gpu = device.index if device.type == "cuda" else -1

@@ -43,6 +43,7 @@ class DelayedRank {
     check_deferred_gather();
     check_local_update();
     check_room();
+    check_several_streams();
     check_release();
 
     // After a barrier the host, or another rank, may read what the caller's stream has written.
@@ -128,6 +129,33 @@ class DelayedRank {
     // In fp16, 0x4444 is twice 0x4044.
     CHECK(caller_.read(room).substr(0, 2) == "\x44\x40", "the mean did not wait for its room");
     meet(group_);
+  }
+
+  // One stream makes a gradient, another ends the pass, and a third makes the next gradient.
+  void check_several_streams() {
+    Engine& engine = trainee_.engine;
+    const CallerStream producer(gpu_of(group_.rank), false), next(gpu_of(group_.rank), false);
+    const Buffer &gradient = trainee_.gradients[1], second = device_->allocate(gradient.bytes);
+    const auto backward = [&](const Buffer& buffer, Stream from, Stream to) {
+      engine.begin_backward(Overlap::kNone, {}, {});
+      for (int index = 0; index < plan_->size(); ++index) {
+        const Buffer& own = index == 1 ? buffer : trainee_.gradients[index];
+        engine.mark_ready(index, Gradient::kDense, own.at(0), from);
+      }
+      engine.finish_backward(to);
+    };
+    for (const Late late : {Late::kCaller, Late::kEngine}) {
+      make_steady([&] { trainee_.backward(caller_.handle()); });
+      write(gradient, group_.rank == 0 ? 0x44 : 0);
+      caller_.wait();
+      hold_up(late);
+      backward(gradient, producer.handle(), caller_.handle());
+      backward(second, next.handle(), next.handle());
+      CHECK(producer.read(gradient).substr(0, 2) == "\x44\x40", "a stream did not wait for a mean");
+      next.wait();
+      device_->finish();
+      meet(group_);
+    }
   }
 
   void check_release() {
