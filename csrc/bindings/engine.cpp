@@ -73,6 +73,13 @@ void bind_engine(py::module_& module) {
             self.finish_backward(stream);
           },
           WithoutGil())
+      .def("try_send_all", &Engine::try_send_all, WithoutGil())
+      .def(
+          "lead", [](const Engine& self, Stream stream) { self.device().lead(stream); },
+          WithoutGil())
+      .def(
+          "follow", [](const Engine& self, Stream stream) { self.device().follow(stream); },
+          WithoutGil())
       .def("note_step", &Engine::note_step, "groups"_a, "settings"_a, "step_counts"_a)
       .def("take_drift", &Engine::take_drift)
       .def("step", &Engine::step, WithoutGil())

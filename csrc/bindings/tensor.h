@@ -136,10 +136,9 @@ struct TorchCalls {
     return dtype.is(float16) ? DType::kFloat16 : DType::kByte;
   }
 
-  // The address of a step count that a kernel can advance, or null.
-  float* step_count(py::handle step) const {
-    const bool fits = is_plain(step) && dtype_of(step).is(float32) &&
-                      attribute(step, FASTDP_NAME("is_cpu")).ptr() == Py_True;
+  // The address of a step count that can be advanced on that GPU or the host, or null.
+  float* step_count(py::handle step, py::handle gpu = py::int_(-1)) const {
+    const bool fits = is_plain(step) && dtype_of(step).is(float32) && device_of(step).equal(gpu);
     return fits ? pointer<float>(data_ptr(step)) : nullptr;
   }
 

@@ -2,6 +2,7 @@
 // that step alone, so whatever the script has done to them since the last one needs no watching.
 #include <algorithm>
 #include <deque>
+#include <optional>
 #include <unordered_map>
 
 #include "bindings/tensor.h"
@@ -26,6 +27,18 @@ class UpdateList {
   void use_rates(const py::list& parameters, Address rates) {
     const float* rate = pointer<float>(rates);
     for (const py::handle parameter : parameters) rates_[parameter.ptr()] = rate++;
+  }
+
+  // Before any is added. The addresses are those of DeviceSettings, and the caller keeps their
+  // memory. The state's step counts must then be on the device.
+  void use_device_settings(const std::vector<Address>& rates, Address loss_scale, Address found_inf,
+                           bool has_step_counts, Address room) {
+    settings_ = {{},
+                 pointer<float>(loss_scale),
+                 pointer<float>(found_inf),
+                 has_step_counts,
+                 pointer<Coefficients>(room)};
+    for (const Address rate : rates) settings_->rates.push_back(pointer<float>(rate));
   }
 
   // Adds each parameter that has a gradient and whose state, under `keys`, is as the kernel needs
@@ -59,8 +72,10 @@ class UpdateList {
 
   void run(Device& device, const std::vector<Hyper>& groups, Stream stream) const {
     const py::gil_scoped_release without_gil;
-    if (!has_overlap()) return update_locally(device, groups, updates_, stream);
-    for (const Update& update : updates_) update_locally(device, groups, {update}, stream);
+    const DeviceSettings* settings = settings_ ? &*settings_ : nullptr;
+    if (!has_overlap()) return update_locally(device, groups, updates_, stream, settings);
+    for (const Update& update : updates_)
+      update_locally(device, groups, {update}, stream, settings);
   }
 
  private:
@@ -119,7 +134,8 @@ class UpdateList {
     }
     if (saves_step) {
       const py::handle step = find(parameter, FASTDP_NAME("step"));
-      if (!step || !(update.step = torch_.step_count(step))) return false;
+      if (!step || !(update.step = torch_.step_count(step, settings_ ? device_ : host_)))
+        return false;
       held_.push_back(py::reinterpret_borrow<py::object>(step));
     } else {
       update.step = &counts_.emplace_back(1);  // such a rule only asks whether its state has begun
@@ -141,7 +157,8 @@ class UpdateList {
   }
 
   TorchCalls torch_;
-  py::object device_;
+  py::object device_, host_ = py::int_(-1);
+  std::optional<DeviceSettings> settings_;
   std::unordered_map<PyObject*, py::object> entries_;
   std::unordered_map<PyObject*, const float*> rates_;
   std::vector<Update> updates_;
@@ -153,9 +170,11 @@ class UpdateList {
 }  // namespace
 
 void bind_update_list(py::module_& module) {
+  module.attr("COEFFICIENT_BYTES") = sizeof(Coefficients);
   py::class_<UpdateList>(module, "UpdateList")
       .def(py::init<TorchCalls, const py::dict&, int>(), "torch"_a, "state"_a, "gpu"_a)
       .def("use_rates", &UpdateList::use_rates)
+      .def("use_device_settings", &UpdateList::use_device_settings)
       .def("add_group", &UpdateList::add_group)
       .def("add", &UpdateList::add)
       .def_property_readonly("parameters", &UpdateList::parameters)

@@ -71,6 +71,16 @@ void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream str
   });
 }
 
+bool Engine::try_send_all() {
+  return guarded(true, [&] {
+    const Reduction& reduction = *reduction_;
+    const bool are_full = reduction.ready == static_cast<int>(bucketed_.size());
+    if (reduction.overlap != Overlap::kReduce || !are_full) return false;
+    while (reduction.sent < static_cast<int>(order_.size())) send_next();
+    return true;
+  });
+}
+
 std::vector<int> Engine::finish_backward(Stream stream) {
   return guarded(true, [&] {
     Reduction& reduction = *reduction_;

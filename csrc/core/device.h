@@ -115,6 +115,9 @@ class Device {
   virtual void sum_on(Stream, DType dtype, const std::vector<SumTask>& tasks) { sum(dtype, tasks); }
   virtual void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) = 0;
   virtual void checksum(const std::vector<ChecksumTask>& tasks) = 0;
+  virtual void count(const std::vector<CountTask>& tasks) {
+    for (const CountTask& task : tasks) run_count(task);
+  }
   virtual void update(const UpdateBatch& batch) = 0;
 
   // Fails with a TrainingError if the reports differ in their first `words` words. A GPU says so at

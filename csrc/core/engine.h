@@ -66,6 +66,9 @@ class Engine {
     float factor;
   };
   Packing packing_of(int parameter) const;
+  // Sends the last bucket now, if buckets leave early and all are full. Returns whether all have
+  // left.
+  bool try_send_all();
   // Sends the remaining buckets. Returns the parameters that only other ranks had a gradient for.
   std::vector<int> finish_backward(Stream stream);
 
@@ -117,6 +120,7 @@ class Engine {
   bool intact() const { return !updating_ && device_->intact(); }
 
   const Plan& plan() const { return *plan_; }
+  Device& device() const { return *device_; }
   bool is_asynchronous() const { return device_->asynchronous(); }
   // Null outside a backward pass.
   const Reduction* reduction() const { return reduction_ ? &*reduction_ : nullptr; }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/dtype.h"
-#include "rules/rules.h"
+#include "core/hyper.h"
 
 namespace fastdp {
 
@@ -85,6 +85,34 @@ FASTDP_INLINE Word checksum_term(Word word, Word index) {
   return x ^ x >> 16;
 }
 
+// What an update needs to know of a step whose settings are on the device.
+struct Coefficients {
+  Scalars scalars;
+  float unscale;  // 1 / the loss scale
+  bool is_skipped;
+};
+
+// Counts a step, unless *found_inf says to skip it, and works out its coefficients.
+struct CountTask {
+  Hyper hyper;
+  // Each of these may be null.
+  const float* lr;  // takes the place of hyper.lr
+  const float* loss_scale;
+  const float* found_inf;
+  float* step;  // updates so far. If it is null, this update is number `number`.
+  float number;
+  Coefficients* out;
+};
+
+FASTDP_INLINE void run_count(const CountTask& task) {
+  Hyper hyper = task.hyper;
+  if (task.lr) hyper.lr = *task.lr;
+  const bool is_skipped = task.found_inf && *task.found_inf != 0;
+  const float number = task.step ? *task.step + 1 : task.number;
+  if (task.step && !is_skipped) *task.step = number;
+  *task.out = {hyper.scalars(number), task.loss_scale ? 1 / *task.loss_scale : 1, is_skipped};
+}
+
 // With a master, the update starts from it wherever it rounds to the weight, and from the weight
 // elsewhere. That takes in weights that the script loaded or edited, and a master that is still 0.
 struct UpdateTask {
@@ -98,10 +126,18 @@ struct UpdateTask {
   const float* pending = nullptr;
   const float* rate = nullptr;
   char* copy = nullptr;  // if given, it also gets the new weight
+  // If given, it takes the place of `scalars`, and may say to change nothing.
+  const Coefficients* counted = nullptr;
+  bool stores_gradient = false;  // times `pending`, as a GradScaler expects of a fused step
 };
+
+FASTDP_INLINE bool is_skipped(const UpdateTask& task) {
+  return task.counted && task.counted->is_skipped;
+}
 
 FASTDP_INLINE Scalars scalars_of(const UpdateTask& task) {
   Scalars scalars = task.scalars;
+  if (task.counted) scalars = task.counted->scalars;
   if (task.rate) scalars.rate *= *task.rate;
   return scalars;
 }

@@ -3,9 +3,41 @@
 #include <algorithm>
 
 namespace fastdp {
+namespace {
+
+std::vector<UpdateTask> counted_on_host(const std::vector<Hyper>& groups,
+                                        const std::vector<Update>& updates) {
+  const std::vector<Scalars> scalars = count_step(groups, updates);
+  std::vector<UpdateTask> tasks;
+  tasks.reserve(updates.size());
+  for (size_t i = 0; i < updates.size(); ++i) tasks.push_back(whole_task(updates[i], scalars[i]));
+  return tasks;
+}
+
+std::vector<UpdateTask> counted_on_device(Device& device, const std::vector<Hyper>& groups,
+                                          const std::vector<Update>& updates,
+                                          const DeviceSettings& settings) {
+  std::vector<CountTask> counts;
+  std::vector<UpdateTask> tasks;
+  for (const Update& update : updates) {
+    Coefficients* const out = settings.room + counts.size();
+    float* const step = settings.has_step_counts ? update.step : nullptr;
+    counts.push_back({groups[update.group], settings.rates.at(update.group), settings.loss_scale,
+                      settings.found_inf, step, step ? 0 : *update.step + 1, out});
+    UpdateTask& task = tasks.emplace_back(whole_task(update, {}));
+    task.counted = out;
+    task.pending = &out->unscale;
+    task.stores_gradient = settings.loss_scale;
+  }
+  device.count(counts);
+  return tasks;
+}
+
+}  // namespace
 
 void update_locally(Device& device, const std::vector<Hyper>& groups,
-                    const std::vector<Update>& updates, Stream stream) {
+                    const std::vector<Update>& updates, Stream stream,
+                    const DeviceSettings* settings) {
   const Stopwatch::Lap lap(device.stopwatch, Stopwatch::kUpdate);
   for (const Update& update : updates) {
     require_arrays(update, groups, update.count);
@@ -13,10 +45,12 @@ void update_locally(Device& device, const std::vector<Hyper>& groups,
   }
   device.check();
   device.follow(stream);
-  const std::vector<Scalars> scalars = count_step(groups, updates);
+  const std::vector<UpdateTask> tasks = settings
+                                            ? counted_on_device(device, groups, updates, *settings)
+                                            : counted_on_host(groups, updates);
   UpdateBatches batches;
   for (size_t i = 0; i < updates.size(); ++i) {
-    batches.add(updates[i], groups[updates[i].group], whole_task(updates[i], scalars[i]));
+    batches.add(updates[i], groups[updates[i].group], tasks[i]);
   }
   batches.run(device);
   device.lead(stream);

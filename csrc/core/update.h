@@ -18,7 +18,7 @@ struct Update {
   char* weight;   // whole
   const char*
       gradient;  // whole; for a sharded parameter, null to use this rank's piece of the mean
-  float* step;   // on the host: updates so far. The update adds 1.
+  float* step;   // updates so far, on the host unless DeviceSettings says so. The update adds 1.
   // For a sharded parameter these hold only this rank's piece. With a master, which fp32 weights
   // never have, the state is fp32. Without one it has the weight's type.
   float* master;
@@ -26,9 +26,20 @@ struct Update {
   const float* rate = nullptr;  // on the device: this tensor's factor on its group's rate
 };
 
+// The settings of a step that the host could not read without waiting. Each is in the device's
+// memory, or null.
+struct DeviceSettings {
+  std::vector<const float*> rates;    // by group: in place of its lr
+  const float* loss_scale = nullptr;  // divides each gradient, which is also written back
+  const float* found_inf = nullptr;   // unless it is 0, nothing changes
+  bool has_step_counts = false;       // Update::step is there too
+  Coefficients* room = nullptr;       // for one of these per update. Never null.
+};
+
 // Updates whole parameters from whole gradients. If it throws, nothing has changed.
 void update_locally(Device& device, const std::vector<Hyper>& groups,
-                    const std::vector<Update>& updates, Stream stream);
+                    const std::vector<Update>& updates, Stream stream,
+                    const DeviceSettings* settings = nullptr);
 
 // The parts of that, which the engine also uses.
 

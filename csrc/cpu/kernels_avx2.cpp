@@ -11,6 +11,7 @@ struct Avx2 {
   using Words = uint32_t __attribute__((vector_size(32)));
   using Pairs = uint64_t __attribute__((vector_size(32)));
   using Halves = uint16_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(32)));
   using Doubles = double __attribute__((vector_size(32)));
 
   static Doubles low_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
@@ -24,6 +25,12 @@ struct Avx2 {
   static Halves shorten(Words x) {
     return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
                                     _mm256_extracti128_si256((__m256i)x, 1));
+  }
+  static Shorts average(Shorts a, Shorts b) {
+    return (Shorts)_mm256_avg_epu16((__m256i)a, (__m256i)b);
+  }
+  static Shorts blend(Words low, Words high) {
+    return (Shorts)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
   }
   static void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }

@@ -13,6 +13,7 @@ struct Avx512 {
   using Words = uint32_t __attribute__((vector_size(64)));
   using Pairs = uint64_t __attribute__((vector_size(64)));
   using Halves = uint16_t __attribute__((vector_size(32)));
+  using Shorts = int16_t __attribute__((vector_size(64)));
   using Doubles = double __attribute__((vector_size(64)));
 
   static Doubles low_doubles(Floats x) {
@@ -28,6 +29,12 @@ struct Avx512 {
   }
   static Words extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)x); }
   static Halves shorten(Words x) { return (Halves)_mm512_maskz_cvtepi32_epi16(kAll, (__m512i)x); }
+  static Shorts average(Shorts a, Shorts b) {
+    return (Shorts)_mm512_avg_epu16((__m512i)a, (__m512i)b);
+  }
+  static Shorts blend(Words low, Words high) {
+    return (Shorts)((low & 0xffff) | (high & 0xffff0000));
+  }
   static void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }
 };

@@ -10,6 +10,7 @@ struct Portable {
   using Words = uint32_t __attribute__((vector_size(16)));
   using Pairs = uint64_t __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(8)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
   using Doubles = double __attribute__((vector_size(16)));
 
   // fp32 has 13 more mantissa bits than fp16, and its exponent's bias is 112 higher.
@@ -27,6 +28,14 @@ struct Portable {
   static Doubles high_doubles(Floats x) { return Doubles{x[2], x[3]}; }
   static Words extend(Halves x) { return __builtin_convertvector(x, Words); }
   static Halves shorten(Words x) { return __builtin_convertvector(x, Halves); }
+
+  static Shorts average(Shorts a, Shorts b) {
+    using Unsigned = uint16_t __attribute__((vector_size(16)));
+    return (Shorts)((Unsigned)(a | b) - ((Unsigned)(a ^ b) >> 1));
+  }
+  static Shorts blend(Words low, Words high) {
+    return (Shorts)((low & 0xffff) | (high & 0xffff0000));
+  }
 
   static Floats widen_half(Halves x) {
     const Words bits = extend(x), magnitude = bits & 0x7fff;

@@ -3,9 +3,10 @@
 // `Isa` is defined in an unnamed namespace by each kernels_*.cpp, which keeps everything that is
 // instantiated here private to the file that was compiled for that instruction set. It supplies:
 //   kLanes; the vector types Floats, Words (32-bit) and Halves (16-bit);
-//   Doubles and Pairs (64-bit words), with half as many lanes;
-//   low_doubles(Floats) and high_doubles(Floats);
-//   square_root(Floats); widen_half(Halves); narrow_half(Floats);
+//   Shorts (signed 16-bit), with twice as many lanes; average(Shorts, Shorts), unsigned and rounded
+//   up; blend(low, high), with the lower half of each of the first Words and the upper of the
+//   second; Doubles and Pairs (64-bit words), with half as many lanes; low_doubles(Floats) and
+//   high_doubles(Floats); square_root(Floats); widen_half(Halves); narrow_half(Floats);
 //   extend(Halves) to Words and shorten(Words), all below 2^16, to Halves;
 //   stream(to, Floats), an aligned store past the cache; and fence(), which orders such stores.
 #pragma once
@@ -108,6 +109,34 @@ struct Access {
   static FASTDP_INLINE Words to_bfloat16(Floats value) {
     const Words bits = (Words)value;
     return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+  }
+};
+
+// 2 * kLanes elements of bf16, as the even ones and the odd ones. Unlike Access, it moves no
+// element to another lane, and it rounds both vectors at once.
+template <class Isa>
+struct Interleaved {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using Shorts = typename Isa::Shorts;
+
+  static FASTDP_INLINE Lanes<Isa> load(const char* array, int64_t index, bool is_odd) {
+    Words bits;
+    __builtin_memcpy(&bits, array + index * sizeof(BFloat16), sizeof bits);
+    return (Floats)(is_odd ? bits & 0xffff0000 : bits << 16);
+  }
+
+  // As Access::narrow, for results of arithmetic: a NaN among them shows in its upper half.
+  static FASTDP_INLINE Shorts narrow(Lanes<Isa> even, Lanes<Isa> odd) {
+    const Shorts upper = Isa::blend((Words)even.v >> 16, (Words)odd.v);
+    const Shorts lower = Isa::blend((Words)even.v, (Words)odd.v << 16);
+    // -1 where lower + 0x7fff + (upper & 1) carries.
+    const Shorts carries = Isa::average(lower, (upper & 1) | 0x7ffe) >> 15;
+    return (upper & 0x7fff) > 0x7f80 ? Shorts{} + 0x7fc0 : upper - carries;
+  }
+
+  static FASTDP_INLINE void store(char* array, int64_t index, Shorts bits) {
+    __builtin_memcpy(array + index * sizeof(BFloat16), &bits, sizeof bits);
   }
 };
 

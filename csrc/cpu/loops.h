@@ -20,8 +20,8 @@ struct Loops {
   // Calls body(index, vectors, lanes in use), where `vectors` is a constant. The tail runs the same
   // code as the rest, on padded vectors.
   template <class Body>
-  static FASTDP_INLINE void for_each_run(int64_t count, Body body) {
-    int64_t i = 0;
+  static FASTDP_INLINE void for_each_run(int64_t start, int64_t count, Body body) {
+    int64_t i = start;
     for (; i + kRunVectors * kLanes <= count; i += kRunVectors * kLanes) {
       body(i, std::integral_constant<int, kRunVectors>{}, kLanes);
     }
@@ -61,7 +61,7 @@ struct Loops {
     const bool streaming =
         std::is_same_v<To, float> && task.bypasses_cache && !task.keep && can_stream(task.to);
     const char* const arrays[] = {from.array(0), sources > 1 ? from.array(1) : nullptr};
-    for_each_run(task.count, [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
+    for_each_run(0, task.count, [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
       Vector sums[vectors()];
       for (int v = 0; v < vectors(); ++v) sums[v] = 0.0f;
       for (int s = 0; s < sources; ++s) {
@@ -141,6 +141,37 @@ struct Loops {
     return result;
   }
 
+  // Without masters bf16 has so few bytes that the instructions set the pace. Returns how many
+  // elements it has updated: all but a tail.
+  template <class Formula>
+  static FASTDP_INLINE int64_t update_interleaved(const UpdateTask& task, float factor) {
+    using Elements = Interleaved<Isa>;
+    using Hints = Access<Isa, BFloat16>;
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= task.count; i += 2 * kLanes) {
+      Hints::fetch_ahead(task.gradient, i);
+      Hints::fetch_ahead(task.weight, i);
+      for (int k = 0; k < Formula::kStates; ++k) Hints::fetch_ahead(task.state[k], i);
+      Vector w[2], h[2][kMaxStates];
+#pragma GCC unroll 2
+      for (int odd = 0; odd < 2; ++odd) {
+        for (int k = 0; k < Formula::kStates; ++k)
+          h[odd][k] = Elements::load(task.state[k], i, odd);
+        w[odd] = rules::updated<Formula>(task.scalars, Elements::load(task.weight, i, odd),
+                                         Elements::load(task.gradient, i, odd) * factor, h[odd]);
+      }
+      for (int k = 0; k < Formula::kStates; ++k) {
+        Elements::store(task.state[k], i, Elements::narrow(h[0][k], h[1][k]));
+      }
+      const auto weights = Elements::narrow(w[0], w[1]);
+      Elements::store(task.weight, i, weights);
+      if (!task.copy) continue;
+      Hints::fetch_ahead(task.copy, i);
+      Elements::store(task.copy, i, weights);
+    }
+    return i;
+  }
+
   // Scales the gradient, decays, applies the rule, and writes the weight and its copy.
   template <class Formula, class Weight, class State>
   static void update(UpdateTask task) {
@@ -148,9 +179,12 @@ struct Loops {
     using States = Access<Isa, State>;
     constexpr bool kMaster = !std::is_same_v<Weight, State>;
     char* const master = reinterpret_cast<char*>(task.master);
+    if (is_skipped(task)) return;
     task.scalars = scalars_of(task);
     const float factor = task.pending ? *task.pending : 1.0f;
-    for_each_run(task.count, [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
+    int64_t done = 0;
+    if constexpr (std::is_same_v<State, BFloat16>) done = update_interleaved<Formula>(task, factor);
+    for_each_run(done, task.count, [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
       Weights::fetch_ahead(task.weight, i);
       if constexpr (kMaster) States::fetch_ahead(master, i);
       for (int k = 0; k < Formula::kStates; ++k) States::fetch_ahead(task.state[k], i);
@@ -183,6 +217,9 @@ struct Loops {
       for (int v = 0; v < kVectors; ++v)
         Weights::store_bits(task.copy, i + v * kLanes, n, results[v]);
     });
+    if (!task.stores_gradient) return;
+    char* const gradient = const_cast<char*>(task.gradient);
+    sum<Weight, Weight, 1>({{gradient, 0, 1, factor}, gradient, nullptr, task.count});
   }
 
   template <class Stored, class To>

@@ -28,6 +28,16 @@ cudaStream_t uncaptured(Stream handle) {
       "fuse(), and call backward() and optimizer.step() outside the capture.");
 }
 
+// Our stream is never captured, but without this a query of it would spoil another's capture. The
+// garbage collector may close a model in the middle of one.
+cudaError_t query_beside_capture(cudaStream_t stream) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t state = cudaStreamQuery(stream);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return state;
+}
+
 struct CudaEvent final : Event {
   explicit CudaEvent(int gpu) : gpu(gpu) {
     require(cudaEventCreateWithFlags(&handle, cudaEventDisableTiming), "cudaEventCreateWithFlags");
@@ -112,7 +122,7 @@ void CudaDevice::finish() {
   };
   Backoff backoff(group_);
   cudaError_t state;
-  while ((state = cudaStreamQuery(queue_.stream)) == cudaErrorNotReady) {
+  while ((state = query_beside_capture(queue_.stream)) == cudaErrorNotReady) {
     check();
     backoff.pause(awaited);
   }
@@ -168,6 +178,11 @@ void CudaDevice::sum_squares(DType dtype, const std::vector<SquaresTask>& tasks)
 void CudaDevice::checksum(const std::vector<ChecksumTask>& tasks) {
   const OnGpu on(gpu());
   launch_checksum(queue_, tasks);
+}
+
+void CudaDevice::count(const std::vector<CountTask>& tasks) {
+  const OnGpu on(gpu());
+  launch_count(queue_, tasks);
 }
 
 void CudaDevice::update(const UpdateBatch& batch) {

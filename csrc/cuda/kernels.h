@@ -26,6 +26,7 @@ struct Queue {
 
 // update.cu
 
+void launch_count(const Queue& queue, const std::vector<CountTask>& tasks);
 void launch_update(const Queue& queue, const UpdateBatch& batch);
 
 // sum.cu

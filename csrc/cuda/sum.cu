@@ -89,6 +89,49 @@ __global__ void __launch_bounds__(kMaxThreads)
                           sum_run);
 }
 
+// For tasks with one source and nothing to keep, which are all that NCCL's buckets have. With no
+// other source to load meanwhile, a thread loads all its runs before it stores the first.
+template <class From, class To>
+__global__ void __launch_bounds__(kMaxThreads)
+    pack_kernel(const __grid_constant__ Arguments<SumTask> arguments) {
+  if (is_halted(arguments.flags)) return;
+  const int index = arguments.table.task_of(blockIdx.x);
+  const SumTask& task = arguments.table.tasks[index];
+  const char* const from = task.from.array(0);
+  char* const to = task.to;
+  const float factor = factor_of(task.from);
+  const auto store = [&](int64_t i, const auto& source) {
+    constexpr int kCount = sizeof source.elements / sizeof(From);
+    Run<To, kCount> run;
+    for (int lane = 0; lane < kCount; ++lane) run.set(lane, source.get(lane) * factor);
+    run.store(to, i);
+  };
+
+  constexpr int N = kLanes<std::conditional_t<sizeof(From) < sizeof(To), From, To>>;
+  constexpr int kRuns = kBytesPerThread / (N * sizeof(From));
+  const auto [thread, threads] = arguments.table.position_in(index, blockIdx.x);
+  const int64_t count = task.count, whole = aligned(from, to) ? count / N * N : 0,
+                stride = threads * N;
+#pragma unroll 1
+  for (int64_t i = thread * N; i < whole; i += kRuns * stride) {
+    Run<From, N> runs[kRuns]{};
+#pragma unroll
+    for (int k = 0; k < kRuns; ++k) {
+      if (i + k * stride < whole) runs[k].load(from, i + k * stride);
+    }
+#pragma unroll
+    for (int k = 0; k < kRuns; ++k) {
+      if (i + k * stride < whole) store(i + k * stride, runs[k]);
+    }
+  }
+#pragma unroll 1
+  for (int64_t i = whole + thread; i < count; i += threads) {
+    Run<From, 1> one;
+    one.load(from, i);
+    store(i, one);
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     square_kernel(const __grid_constant__ SquaresArguments arguments) {
@@ -159,6 +202,14 @@ auto sum_kernel_for(DType dtype) {
   });
 }
 
+auto pack_kernel_for(DType from, DType to) {
+  return visit_dtype(from, [to](auto source) {
+    return visit_dtype(to, [](auto result) -> void (*)(Arguments<SumTask>) {
+      return pack_kernel<decltype(source), decltype(result)>;
+    });
+  });
+}
+
 auto square_kernel_for(DType dtype) {
   return visit_dtype(dtype, [](auto element) -> void (*)(SquaresArguments) {
     return square_kernel<decltype(element)>;
@@ -170,12 +221,18 @@ auto square_kernel_for(DType dtype) {
 const int64_t kSquaresScratch = int64_t{Table<SquaresTask>::kCapacity} * kMaxReducedSlices;
 
 void launch_sum(const Queue& queue, DType dtype, const std::vector<SumTask>& tasks) {
+  if (tasks.empty()) return;
+  const Compression from = tasks.front().from.compression, to = tasks.front().compression;
+  const bool packs = std::all_of(tasks.begin(), tasks.end(), [&](const SumTask& task) {
+    return task.from.count == 1 && !task.keep && task.from.compression == from &&
+           task.compression == to;
+  });
+  const DType loaded = packs ? stored_as(dtype, from) : dtype;
+  const auto kernel = packs ? pack_kernel_for(loaded, stored_as(dtype, to)) : sum_kernel_for(dtype);
   Arguments<SumTask> arguments{queue.flags, {}};
-  for_each_table(queue, tasks, &SumTask::count, kBytesPerThread / size_of(dtype), kMaxSlices,
-                 arguments.table, [&] {
-                   launch("launching a pack", sum_kernel_for(dtype), queue,
-                          arguments.table.slices(), arguments);
-                 });
+  for_each_table(
+      queue, tasks, &SumTask::count, kBytesPerThread / size_of(loaded), kMaxSlices, arguments.table,
+      [&] { launch("launching a pack", kernel, queue, arguments.table.slices(), arguments); });
 }
 
 void launch_sum_squares(const Queue& queue, DType dtype, const std::vector<SquaresTask>& tasks,
@@ -199,8 +256,10 @@ void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks)
 }
 
 void load_sum_kernels() {
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+  constexpr DType kDTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+  for (const DType dtype : kDTypes) {
     load(sum_kernel_for(dtype));
+    for (const DType to : kDTypes) load(pack_kernel_for(dtype, to));
     load(square_kernel_for(dtype));
   }
   load(total_kernel);

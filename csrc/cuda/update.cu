@@ -13,6 +13,22 @@ struct UpdateArguments {
   Table<UpdateTask> table;
 };
 
+struct CountArguments {
+  static constexpr int kCapacity = 32000 / sizeof(CountTask);
+
+  StopFlags flags;
+  int size;
+  CountTask tasks[kCapacity];
+};
+
+// A thread per task.
+__global__ void __launch_bounds__(kMaxThreads)
+    count_kernel(const __grid_constant__ CountArguments arguments) {
+  if (*arguments.flags.halted) return;
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < arguments.size) run_count(arguments.tasks[index]);
+}
+
 template <class Formula, class Weight, class State, int N>
 __device__ void update_run(const UpdateTask& task, const Scalars& scalars, float factor,
                            int64_t i) {
@@ -25,6 +41,12 @@ __device__ void update_run(const UpdateTask& task, const Scalars& scalars, float
   weights.load(task.weight, i);
   if constexpr (kMaster) masters.load(task.master, i);
   for (int k = 0; k != Formula::kStates; ++k) states[k].load(task.state[k], i);
+
+  if (task.stores_gradient) {
+    Run<Weight, N> scaled;
+    for (int lane = 0; lane < N; ++lane) scaled.set(lane, gradients.get(lane) * factor);
+    scaled.store(const_cast<char*>(task.gradient), i);
+  }
 
 #pragma unroll
   for (int lane = 0; lane < N; ++lane) {
@@ -51,6 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
   if (*arguments.flags.halted) return;
   const int index = arguments.table.task_of(blockIdx.x);
   const UpdateTask& task = arguments.table.tasks[index];
+  if (is_skipped(task)) return;
   const float factor = task.pending ? *task.pending : 1.0f;
   const Scalars scalars = scalars_of(task);
   const bool is_aligned = aligned(task.gradient, task.weight, task.copy, task.master, task.state[0],
@@ -74,6 +97,16 @@ UpdateKernel kernel_for(rules::FormulaId id, DType dtype, bool master) {
 
 }  // namespace
 
+void launch_count(const Queue& queue, const std::vector<CountTask>& tasks) {
+  CountArguments arguments{queue.flags, 0, {}};
+  for (size_t start = 0; start < tasks.size(); start += arguments.size) {
+    arguments.size = static_cast<int>(std::min<size_t>(arguments.kCapacity, tasks.size() - start));
+    std::copy_n(tasks.begin() + start, arguments.size, arguments.tasks);
+    const int blocks = (arguments.size + queue.threads - 1) / queue.threads;
+    launch("counting a step", count_kernel, queue, blocks, arguments);
+  }
+}
+
 void launch_update(const Queue& queue, const UpdateBatch& batch) {
   const UpdateKernel kernel = kernel_for(batch.formula, batch.dtype, batch.master);
   UpdateArguments arguments{queue.flags, {}};
@@ -83,6 +116,7 @@ void launch_update(const Queue& queue, const UpdateBatch& batch) {
 }
 
 void load_update_kernels() {
+  load(count_kernel);
   for (int id = 0; id < rules::kFormulas; ++id) {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
       for (const bool master : {false, true}) load(kernel_for(rules::FormulaId{id}, dtype, master));

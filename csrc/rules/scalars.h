@@ -13,7 +13,7 @@ namespace fastdp {
 // No rule keeps more values per element than this, a master weight aside.
 inline constexpr int kMaxStates = 3;
 
-// One parameter's coefficients for one step. The host works them out in double, as torch does.
+// One parameter's coefficients for one step. They are worked out in double, as torch does.
 struct Scalars {
   float rate;    // learning rate, with Adam's first bias correction folded in
   float sign;    // -1 to maximize, else 1

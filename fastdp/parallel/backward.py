@@ -1,6 +1,9 @@
 """Decides, from inside autograd, whether a backward pass averages its gradients."""
 
+import enum
 import functools
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +15,17 @@ from fastdp import _C, torch_compat
 from fastdp.errors import InputError
 
 T = TypeVar("T")
+
+_places = itertools.count()
+
+
+class Trait(enum.Flag):
+    """What decides whether buckets may leave during a backward pass."""
+
+    SYNC_BATCH_NORM = enum.auto()  # the pass runs collectives of its own
+    UNUSED_PARAMETERS = enum.auto()  # the script says that the ranks' graphs may differ
+    TORCHS_REDUCER = enum.auto()
+    SHARED_PARAMETERS = enum.auto()  # with another wrapper, which reads the same `.grad`
 
 
 def weakly(method: Callable[[], T]) -> Callable[..., T | None]:
@@ -44,6 +58,10 @@ class NextReduction:
         self.graphs_are_complete = True
         # This backward pass must take part even if it reaches no parameter.
         self.is_due = False
+        # Only some ranks have made the latest step, so there is nothing to compare.
+        self.follows_uneven_steps = False
+        # Of its callback among those of all models, and the thread that queued it.
+        self.place = self.thread = 0
         # The queued end-of-backward callback. It dies with a pass that raises.
         self._queued: Callable[[], object] = _nothing
 
@@ -61,6 +79,9 @@ class NextReduction:
     def is_queued(self) -> bool:
         return self._queued() is not None
 
+    def is_ahead_of(self, other: "NextReduction") -> bool:
+        return self.is_queued and self.place < other.place
+
     def queue(self, at_end: Callable[[], None]) -> None:
         """Has the current backward pass call this when it ends.
 
@@ -75,6 +96,7 @@ class NextReduction:
             )
         callback = functools.partial(at_end)
         self._queued, self.is_due = weakref.ref(callback), False
+        self.place, self.thread = next(_places), threading.get_ident()
         torch_compat.at_end_of_backward(callback)
 
     def unqueue(self) -> bool:

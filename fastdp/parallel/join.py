@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.join import JoinHook
 
@@ -44,7 +45,6 @@ class UnevenInputs(JoinHook):
         self._coordinator = coordinator
         self._divides_by_all = divides_by_all
         self._syncs_buffers = syncs_buffers
-        self._is_uneven = False
 
     def before_forward(self, synchronises: bool, wants_buffers: bool) -> None:
         """On a rank that still has inputs."""
@@ -64,14 +64,33 @@ class UnevenInputs(JoinHook):
 
     def _meet(self, is_active: bool, synchronises: bool, wants_buffers: bool) -> bool:
         """Collective. Returns whether a reduction follows."""
+        coordinator, peers = self._coordinator, self.peers
+        coordinator.ask_who_has_run_out = None
+        if peers.group is None:
+            return synchronises
+        on_gpu = "cpu:" not in dist.get_backend_config(peers.group)
+        device = coordinator.device if on_gpu else "cpu"
+        flags = torch.zeros(peers.size, 3, dtype=torch.int32, device=device)
+        for flag, value in zip(
+            flags[peers.rank], (is_active, synchronises, wants_buffers), strict=True
+        ):
+            flag.fill_(value)  # a copy from the host would wait for the GPU
+        work = dist.all_reduce(flags, group=peers.group, async_op=True)
+        assert work is not None
+        needs_answer = wants_buffers or not self._divides_by_all or coordinator.options.shards
+        if is_active and on_gpu and not needs_answer:
+            work.wait()  # only the stream does
+            coordinator.ask_who_has_run_out = functools.partial(self._answer, work, flags)
+            return synchronises
+        return self._answer(work, flags)
+
+    def _answer(self, work: dist.Work, flags: Tensor) -> bool:
         coordinator, size = self._coordinator, self.peers.size
-        ours = torch.tensor(
-            [is_active, synchronises, wants_buffers], dtype=torch.int32, device="cpu"
-        )
-        flags = torch.stack(self.peers.all_gather(ours))
+        coordinator.ask_who_has_run_out = None
+        self.peers.wait(work)
+        flags = flags.cpu()
         active = flags[:, 0].nonzero().flatten().tolist()
         if len(active) < size:
-            self._is_uneven = True
             coordinator.go_on_unevenly(1 if self._divides_by_all else size / len(active))
         if flags[:, 2].any():  # not from rank 0, which may have run out
             self._broadcast(shared_buffers(coordinator.module).values(), active[-1])
@@ -79,12 +98,13 @@ class UnevenInputs(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         coordinator, module, self.has_ended = self._coordinator, self._coordinator.module, True
+        coordinator.ask_who_has_run_out = None
         are_last = self.peers.all_gather_json(is_last_joiner)
         source = max(rank for rank, is_last in enumerate(are_last) if is_last)
         if coordinator.buffers and self._syncs_buffers:
             self._broadcast(shared_buffers(module).values(), source)
             coordinator.buffers.is_broadcast_due = True
-        if not self._is_uneven:
+        if all(are_last):
             return
         parameters = list(shared_parameters(module).values())
         have_grads = self.peers.all_gather_json([p.grad is not None for p in parameters])[source]

@@ -29,6 +29,8 @@ def _gradient_accumulator(parameter: Tensor) -> Any:
 class Plan:
     """Each backward pass replaces `.grad` with the mean, in place. Making one is collective."""
 
+    has_converted_weights = False  # as of the latest look
+
     def __init__(
         self,
         parameters: Sequence[ParameterInfo],

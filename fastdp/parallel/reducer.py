@@ -1,6 +1,7 @@
 """What happens around one model's forward and backward passes. It knows no optimizer."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 
 from fastdp import _C, torch_compat
 from fastdp.errors import TrainingError
-from fastdp.parallel import open_models, validation
+from fastdp.parallel import open_models, ordering, validation
 from fastdp.parallel.backend import Backend
-from fastdp.parallel.backward import NextReduction, weakly
+from fastdp.parallel.backward import NextReduction, Trait, weakly
 from fastdp.parallel.broadcast import overwrite_through
 from fastdp.parallel.buffers import BufferSync
 from fastdp.parallel.notices import Notices
@@ -49,8 +50,13 @@ class Reducer:
         self.is_handed_over = self._has_lost_its_plan = False
         # A static graph may give a weight two gradients in a pass, as it may under DDP.
         self.may_repeat_gradients = False
+        # Of this model, and of every other that has had a forward pass beside it. None is ever
+        # dropped: the ranks must choose alike, and they may collect a model at different times.
+        self.traits = Trait(0)
         # Inside join(), once a rank has run out of inputs: what multiplies each mean.
         self._uneven_scale: float | None = None
+        # Inside join(), if this rank has put that off: waits to learn it, and so may set the scale.
+        self.ask_who_has_run_out: Callable[[], object] | None = None
         self._next = NextReduction()
         self._on_output_gradient = weakly(self._enter_from_output)
         self._on_end_of_backward = weakly(self._end_backward)
@@ -100,9 +106,9 @@ class Reducer:
 
     def _note_structure(self) -> None:
         self._structure = watch_structure(self.module)
-        self._has_sync_batch_norm = any(
-            isinstance(m, nn.SyncBatchNorm) for m in self.module.modules()
-        )
+        if norms := [m for m in self.module.modules() if isinstance(m, nn.SyncBatchNorm)]:
+            self.traits |= Trait.SYNC_BATCH_NORM
+            ordering.watch_collectives(norm.process_group for norm in norms)
         if self.buffers:
             self.buffers.find_buffers()
 
@@ -124,13 +130,20 @@ class Reducer:
         # Under torch.func.functional_call, other tensors stand in for the length of one call.
         return not (is_in_forward and list(current) == [info.name for info in plan.parameters])
 
-    def _has_converted_weights(self, plan: Plan) -> bool:
-        if not plan.table.take_moves():
+    def _must_replan(self, plan: Plan, is_in_forward: bool) -> bool:
+        """Not while some ranks have run out of inputs."""
+        if self._uneven_scale is not None or not self._needs_new_plan(plan, is_in_forward):
             return False
-        if not all(info.has_same_form() for info in plan.parameters):
-            return True
-        plan.attach_hooks()
-        return False
+        if self.ask_who_has_run_out:
+            self.ask_who_has_run_out()
+        return self._uneven_scale is None
+
+    def _has_converted_weights(self, plan: Plan) -> bool:
+        if plan.table.take_moves():
+            plan.has_converted_weights = not all(info.has_same_form() for info in plan.parameters)
+            if not plan.has_converted_weights:
+                plan.attach_hooks()
+        return plan.has_converted_weights
 
     def replan(self) -> None:
         """Collective. Changes nothing if the ranks refuse the new plan."""
@@ -167,6 +180,7 @@ class Reducer:
             self._require_idle(self.plan)
         self._release_plan()
         self.buffers, self.is_handed_over = None, True
+        self.traits |= Trait.TORCHS_REDUCER
         self.notices.log(
             f"torch's reducer averages the gradients of this {type(self.module).__name__}, as "
             f"under DDP, because {reason}. The optimizer's update stays fused where it can be."
@@ -199,11 +213,21 @@ class Reducer:
             )
         if self.observer:
             self.observer.before_forward()
+        self._tell_other_models()
         if plan := self.plan:
             self._require_idle(plan)
             self._next.unqueue()
-            if synchronises and self._uneven_scale is None and self._needs_new_plan(plan, True):
+            if synchronises and self._must_replan(plan, is_in_forward=True):
                 self.replan()
+
+    def _tell_other_models(self) -> None:
+        for other in open_models.all_open():
+            if other is self:
+                continue
+            if other.peers.group is self.peers.group:
+                other.traits |= self.traits
+            if self.plan and other.plan and not self.plan.by_id.keys().isdisjoint(other.plan.by_id):
+                other.traits |= Trait.SHARED_PARAMETERS
 
     def sync_buffers(self, is_wanted: bool, synchronises: bool) -> None:
         """`is_wanted` says that DDP would broadcast them before this forward pass."""
@@ -260,7 +284,7 @@ class Reducer:
         """Returns whether it has begun a reduction."""
         if self.plan and (self._next.is_expected or self._next.is_queued):
             self._enter_backward(self.plan)
-            self._begin_reduction(self.plan, self.sends_during_backward)
+            self._begin_reduction(self.plan, self._overlaps_this_pass(self.plan))
             return True
         self._next.has_local_gradients = True
         return False
@@ -271,12 +295,12 @@ class Reducer:
             self._begin_reduction(plan, overlaps=False)
         if plan and plan.engine.in_backward:  # autograd.grad(), for one, fires no parameter's hook
             self._finish_reduction(plan)
-            if self._uneven_scale is None and self._structure.changed():
+            if self._structure.changed():
                 self._average_replacements(plan)
 
     def _average_replacements(self, plan: Plan) -> None:
         """Parameters that were replaced for good look like functional_call's until now."""
-        if self._needs_new_plan(plan, is_in_forward=False):
+        if self._must_replan(plan, is_in_forward=False):
             self.replan()
             self.average_now()
             for parameter in shared_parameters(self.module).values() if self.is_handed_over else ():
@@ -294,18 +318,73 @@ class Reducer:
     def _why_no_overlap(self) -> str | None:
         if self.may_repeat_gradients:
             return "its static graph may give a weight two gradients in a pass"
-        # Two streams of collectives in one backward pass could interleave differently by rank.
-        if self._has_sync_batch_norm:
-            return "it has SyncBatchNorm"
-        others = (other for other in open_models.all_open() if other is not self)
-        if any(other.peers.group is self.peers.group for other in others):
-            return "another model is wrapped on the same process group"
+        if Trait.TORCHS_REDUCER in self.traits:
+            return "torch's reducer averages another model on the same process group"
+        if Trait.SHARED_PARAMETERS in self.traits:
+            return "another wrapper has some of its parameters"
+        if Trait.SYNC_BATCH_NORM not in self.traits:
+            return None
+        if Trait.UNUSED_PARAMETERS in self.traits:
+            return (
+                "with find_unused_parameters or static_graph, the ranks could send a bucket on "
+                "different sides of a SyncBatchNorm's collective"
+            )
+        if self.plan and not ordering.can_order(self.plan):
+            return (
+                "this version of torch cannot order SyncBatchNorm's collectives against ours, and "
+                "NCCL_LAUNCH_ORDER_IMPLICIT=1 was not set for the job"
+            )
         return None
+
+    def _overlaps_this_pass(self, plan: Plan) -> bool:
+        overlaps, why = self.sends_during_backward, None
+        if self.options.overlap in (None, "forward"):
+            if overlaps and not self._has_its_turn():
+                overlaps, why = False, "another model's come first, and are not yet complete"
+            elif not (overlaps or self.options.shards or self.backend.in_shared_memory):
+                why = self._why_no_overlap()  # a sharded model says what else this costs
+        if why and self._reductions:
+            self.notices.log(
+                f"the gradients of this {type(self.module).__name__} leave only at the end of "
+                f"backward(), because {why}."
+            )
+        if overlaps and Trait.SYNC_BATCH_NORM in self.traits:
+            engine = plan.engine
+            ordering.watch_transfers(plan, plan, lambda: engine.in_backward)
+        return overlaps
+
+    def _has_its_turn(self) -> bool:
+        """Models on one group send all their buckets in the order in which the pass reached them.
+
+        That is the order of their callbacks, so it holds whether or not a rank overlaps.
+        """
+        ahead = [
+            other
+            for other in open_models.all_open()
+            if other.peers.group is self.peers.group
+            and other._next.is_ahead_of(self._next)
+            and other.plan
+            and other.plan.any_trainable()
+        ]
+        ahead.sort(key=lambda other: other._next.place)
+        return all(other._makes_way_for(self) for other in ahead)
+
+    def _makes_way_for(self, other: "Reducer") -> bool:
+        """Sends its last bucket early, if it can and will then need no other transfer."""
+        assert self.plan is not None
+        is_in_order = other.backend.native_device is self.backend.native_device
+        return (
+            (is_in_order or self.device.type == "cpu")
+            and self._next.thread == threading.get_ident()
+            and self.plan.engine.in_backward
+            and not self._structure.changed()
+            and self.plan.engine.try_send_all()
+        )
 
     def _begin_reduction(self, plan: Plan, overlaps: bool) -> None:
         self._announce_reduction()
         step = _C.Step()
-        step.is_unchecked = self._uneven_scale is not None
+        step.is_unchecked = self._uneven_scale is not None or self._next.follows_uneven_steps
         plan.begin_reduction(_C.Overlap.REDUCE if overlaps else _C.Overlap.NONE, step)
 
     def _announce_reduction(self) -> None:
@@ -344,6 +423,7 @@ class Reducer:
     def go_on_evenly(self) -> None:
         """Collective."""
         self._uneven_scale = None
+        self._next.follows_uneven_steps = True
 
     # Reports, and the end
 

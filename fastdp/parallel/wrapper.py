@@ -24,6 +24,7 @@ from fastdp import torch_compat
 from fastdp.errors import InputError, TrainingError
 from fastdp.parallel import arguments, validation
 from fastdp.parallel.averaging.coordinator import AveragingCoordinator
+from fastdp.parallel.backward import Trait
 from fastdp.parallel.buffers import Evaluations, plain_buffers
 from fastdp.parallel.coordinator import Coordinator
 from fastdp.parallel.join import UnevenInputs
@@ -178,6 +179,8 @@ class DistributedDataParallel(TorchDDP):
         if isinstance(coordinator, ShardedCoordinator):
             coordinator.wrappers.add(self)
         coordinator.may_repeat_gradients |= self.static_graph
+        if self.find_unused_parameters or self.static_graph:
+            coordinator.traits |= Trait.UNUSED_PARAMETERS
         self._coordinator = coordinator
         self._follow_hand_over()
         return coordinator

@@ -131,6 +131,26 @@ void check_sum(Bench& bench, DType dtype, const std::vector<int64_t>& counts, in
   });
 }
 
+// Tasks that all have one source take a kernel of their own.
+void check_pack(Bench& bench, DType dtype, Compression from, Compression to) {
+  bench.expect_same(
+      text("pack of dtype ", int(dtype), ", ", int(from), " to ", int(to)), [&](Image& image) {
+        std::vector<SumTask> tasks;
+        for (const int64_t count : bench.counts) {
+          for (int variant = 0; variant < 4; ++variant) {
+            Sources source = image.sources(stored_as(dtype, from), count, 1, variant == 1);
+            source.compression = from;
+            if (variant == 0) source.pending = image.values<float>({0.7f});
+            char* place = variant == 3 && from == to
+                              ? const_cast<char*>(source.first)
+                              : image.array(stored_as(dtype, to), count, variant == 2);
+            tasks.push_back({source, place, nullptr, count, to});
+          }
+        }
+        return [=](Device& device) { device.sum(dtype, tasks); };
+      });
+}
+
 void check_update(Bench& bench, rules::FormulaId formula, DType dtype, bool master,
                   const std::vector<int64_t>& counts, int variants) {
   const DType state_dtype = master ? DType::kFloat32 : dtype;
@@ -153,6 +173,7 @@ void check_update(Bench& bench, rules::FormulaId formula, DType dtype, bool mast
         for (int k = 0; k < states; ++k) {
           task.state[k] = image.array(state_dtype, count, variant == 6 + k, true);
         }
+        task.stores_gradient = variant % 8 == 1 || variant == 2;
         const bool odd = variant % 2;
         if (odd) task.rate = reinterpret_cast<float*>(image.array(DType::kFloat32, 1, false));
         task.scalars = {0.01f,
@@ -195,6 +216,45 @@ void check_squares(Bench& bench, DType dtype, const std::vector<int64_t>& counts
     std::memcpy(&theirs, &want[16 + 8 * i], 8);
     CHECK(std::fabs(ours - theirs) <= 1e-12 * theirs, "task ", i, ": ", ours, ", not ", theirs);
   }
+}
+
+// More tasks than one launch can take. Powers of these numbers are exact.
+void check_count(Bench& bench) {
+  constexpr int kCount = 37;
+  bench.expect_same("counted update", [&](Image& image) {
+    std::vector<CountTask> counts;
+    UpdateBatch batch{rules::FormulaId::kAdam, DType::kFloat32, false, {}};
+    for (int i = 0; i < 400; ++i) {
+      const auto maybe = [&](int period, float value) {
+        return i % period ? image.values<float>({value}) : nullptr;
+      };
+      const auto array = [&](bool positive) {
+        return image.array(DType::kFloat32, kCount, 0, positive);
+      };
+      const CountTask& count =
+          counts.emplace_back(CountTask{{Rule::kAdam, 0.01, 0.1, 0.5, 0.75, 0, 1e-3},
+                                        maybe(2, 0.02f),
+                                        maybe(3, 1024),
+                                        maybe(5, i % 7 == 0),
+                                        maybe(11, i % 4),
+                                        3,
+                                        image.values<Coefficients>({{}})});
+      UpdateTask& task = batch.tasks.emplace_back(
+          UpdateTask{array(false), array(false), nullptr, {array(false), array(true)}, kCount, {}});
+      task.counted = count.out;
+      task.pending = &count.out->unscale;
+      task.stores_gradient = count.loss_scale;
+    }
+    return [=](Device& device) {
+      device.count(counts);
+      device.update(batch);
+      std::vector<CopyTask> clears;  // their padding may differ
+      for (const CountTask& count : counts) {
+        clears.push_back({nullptr, reinterpret_cast<char*>(count.out), sizeof *count.out});
+      }
+      device.copy(clears);
+    };
+  });
 }
 
 // GradScaler relies on this: the sum is finite exactly when every element is.
@@ -328,6 +388,7 @@ void test_kernels() {
   Bench bench;
   for (const DType dtype : kDTypes) {
     check_sum(bench, dtype, bench.counts, 8);
+    check_pack(bench, dtype, Compression::kNone, Compression::kNone);
     check_squares(bench, dtype, bench.counts);
     if (dtype != DType::kFloat32) check_rounding(bench, dtype);
     for (int id = 0; id < rules::kFormulas; ++id) {
@@ -336,11 +397,16 @@ void test_kernels() {
         check_update(bench, rules::FormulaId{id}, dtype, true, bench.counts, 9);
     }
   }
+  for (const Compression compression : {Compression::kBFloat16, Compression::kFloat16}) {
+    check_pack(bench, DType::kFloat32, compression, Compression::kNone);
+    check_pack(bench, DType::kFloat32, Compression::kNone, compression);
+  }
   check_sum(bench, DType::kFloat32, many_counts(), 1);
   check_squares(bench, DType::kFloat32, many_counts());
   check_update(bench, rules::FormulaId::kAdam, DType::kFloat32, false, many_counts(), 1);
   check_bytes(bench, many_counts());
   check_bytes(bench, bench.counts);
+  check_count(bench);
   check_inf(bench);
   check_copies(bench);
   check_compare();

@@ -51,9 +51,9 @@ def test_every_rule_is_built_for_every_architecture(kernels):
 def test_the_update_moves_128_bits_at_a_time(kernels):
     for opcodes in kernels("update"):
         stores = count(opcodes, r"STG\.E\.128")
-        assert stores >= 2  # the weight and its copy
-        # Each array is loaded and stored. Besides, the gradient is loaded, and the copy stored.
-        assert count(opcodes, r"LDG\.E\.128") == stores
+        assert stores >= 3  # the gradient, the weight and its copy
+        # Each array is loaded and stored, but the copy only stored.
+        assert count(opcodes, r"LDG\.E\.128") == stores - 1
 
 
 def test_the_sum_issues_four_loads_with_no_addition_between(kernels):
@@ -62,7 +62,19 @@ def test_the_sum_issues_four_loads_with_no_addition_between(kernels):
         assert "LLLL" in steps
 
 
-@pytest.mark.parametrize("name", ["sum", "copy", "square", "checksum"])
+def test_the_pack_issues_all_its_loads_before_it_multiplies(kernels):
+    for opcodes in kernels("pack"):
+        steps = "".join(o[0] for o in opcodes if re.match(r"LDG\.E\.128|FMUL", o))
+        assert "LLLL" in steps and count(opcodes, r"LDG\.E\.128") == 4
+
+
+def test_the_update_issues_all_its_loads_before_it_stores(kernels):
+    for opcodes in kernels("update"):
+        steps = "".join(o[0] for o in opcodes if re.match(r"(LD|ST)G\.E\.128", o))
+        assert "SL" not in steps
+
+
+@pytest.mark.parametrize("name", ["sum", "pack", "copy", "square", "checksum"])
 def test_the_other_kernels_do_too(kernels, name):
     for opcodes in kernels(name):
         assert count(opcodes, r"LDG\.E\.128")
@@ -88,7 +100,7 @@ def test_there_are_no_float_atomics(kernels):
 
 
 def test_multiply_and_add_are_not_fused(kernels):
-    assert not any(count(opcodes, "FFMA") for opcodes in kernels("sum"))
+    assert not any(count(opcodes, "FFMA") for opcodes in kernels("(sum|pack)"))
 
 
 def test_the_update_loop_stays_in_registers(kernels):

@@ -100,6 +100,28 @@ std::vector<uint16_t> scaled_halves(const cpu::Kernels& kernels) {
   return result;
 }
 
+// Whole runs of bf16 without masters have a loop of their own, and a single element does not. Here
+// both take every value, infinities and NaNs included, and the halving rate makes many ties.
+void check_runs_of_bfloat16(const cpu::Kernels& kernels) {
+  constexpr int64_t kCount = 1 << 16;
+  for (const Hyper& hyper :
+       {Hyper{Rule::kSgd, 0.5, 0, 0.5}, Hyper{Rule::kAdam, 0.5, 0.1, 0.5, 0.5}}) {
+    const auto updated = [&](int64_t at_once) {
+      std::vector<uint16_t> arrays(4 * kCount);
+      for (size_t i = 0; i < arrays.size(); ++i) arrays[i] = i + i / kCount * (i % 97);
+      const auto array = [&](int k) { return reinterpret_cast<char*>(&arrays[k * kCount]); };
+      const UpdateTask task{array(0), array(1),        nullptr, {array(2), array(3)},
+                            kCount,   hyper.scalars(2)};
+      for (int64_t start = 0; start < kCount; start += at_once) {
+        kernels.update(hyper.formula(), DType::kBFloat16, false,
+                       slice_of(task, DType::kBFloat16, start, at_once));
+      }
+      return arrays;
+    };
+    CHECK(updated(kCount) == updated(1), kernels.name, " rounds a run of bf16 differently");
+  }
+}
+
 // Arrangements that any linear checksum confuses, and every change of one bit.
 void check_checksums_differ(const cpu::Kernels& kernels) {
   constexpr int kSide = 6;
@@ -143,6 +165,7 @@ int main() {
             " differs from portable with seed ", seed);
     }
     CHECK(test::scaled_halves(*kernels) == test::scaled_halves(cpu::kPortable), kernels->name);
+    test::check_runs_of_bfloat16(*kernels);
     test::check_checksums_differ(*kernels);
     std::printf("%s: ok\n", kernels->name);
   }

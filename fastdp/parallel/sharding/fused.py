@@ -24,6 +24,8 @@ from fastdp.tensors import empty_as, lines_up
 class ShardedUpdate(ShardedSaving, FusedUpdate):
     """Parameters that the plan does not shard are updated locally, as usual."""
 
+    reads_on_device = False  # the ranks compare their settings and step counts before each step
+
     def __init__(
         self, optimizer: Optimizer, rule: Rule, master_weights: bool, model: ShardedModel
     ) -> None:

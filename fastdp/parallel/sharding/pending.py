@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from fastdp import torch_compat
 from fastdp.errors import FastdpError
+from fastdp.parallel import ordering
 from fastdp.parallel.backward import weakly
 from fastdp.parallel.parameters import ParameterInfo
 from fastdp.parallel.peers import log
@@ -146,6 +147,9 @@ class PendingWeights:
         # The guarded buckets in the order of their arrival, with their own classes and memory.
         self._taken: dict[int, tuple[list[type], list[Tensor]]] = {}
         self._hook: Any = None
+        if plan.backend.device.type == "cuda":
+            ordering.watch_collectives([plan.backend.peers.group, None])
+            ordering.watch_transfers(self, plan, functools.partial(bool, self._taken))
         _wait_before_fork_and_exit(os.getpid())
         # Or else `_guarded` would keep the engine of a model that the script has dropped.
         weakref.finalize(plan, _finish, weakly(self.wait_for_all), os.getpid()).atexit = False

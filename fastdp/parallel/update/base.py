@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from fastdp import _C, torch_compat
 from fastdp.errors import TrainingError
 from fastdp.parallel.update import masters
+from fastdp.parallel.update.device_settings import known_to_host
 from fastdp.parallel.update.masters import MASTER, Entry
 from fastdp.parallel.update.rules import Group
 
@@ -99,7 +100,7 @@ class Update:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if id(parameter) in shared:
-                    groups.append(group)
+                    groups.append(known_to_host(group))
                     count += _steps_in(self.optimizer.state.get(parameter))
                     break
         return *self.settings(groups), count

@@ -6,7 +6,7 @@ torch's loop is then given only the rest, which is usually none.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from fastdp.parallel.backend import native_device
 from fastdp.parallel.peers import Peers
 from fastdp.parallel.update import masters
 from fastdp.parallel.update.base import Settings, Update, parameters_of
+from fastdp.parallel.update.device_settings import DeviceSettings, is_on_gpu
 from fastdp.parallel.update.masters import MASTER, Entry
 from fastdp.parallel.update.rules import Group, Rule
 from fastdp.tensors import NATIVE_DTYPES, TORCH_CALLS, conformed, empty_as, is_dense, is_plain
@@ -27,8 +28,13 @@ Devices = tuple[torch.device, _C.Device]
 # By the id of their group.
 Parameters = dict[int, list[Tensor]]
 
+_HOST = torch.device("cpu")
+
 
 class FusedUpdate(Update):
+    # Otherwise the host waits for a rate, or a GradScaler's verdict, that is on a GPU.
+    reads_on_device = True
+
     def __init__(
         self, optimizer: Optimizer, rule: Rule, master_weights: bool, devices: Devices | None
     ) -> None:
@@ -42,6 +48,10 @@ class FusedUpdate(Update):
 
     def settings(self, groups: list[Group]) -> tuple[list[_C.Hyper], Settings]:
         return [self.rule.hyperparameters(g) for g in groups if not _why_torchs(g)], []
+
+    def _known_to_host(self, group: Group) -> _C.Hyper:
+        is_unknown = self._is_read_on_device(group["lr"])
+        return self.rule.hyperparameters(group | {"lr": 0.0} if is_unknown else group)
 
     def _restore(self, parameter: Tensor, saved: Entry, loaded: Entry) -> None:
         self.needs_kernel |= MASTER in saved
@@ -86,7 +96,7 @@ class FusedUpdate(Update):
                 ours.append(group)
         if not ours:
             return left
-        if not self._unscale():
+        if not self._has_device_settings(ours) and not self._unscale():
             return {}
         return left | self._update_locally(ours, [group["params"] for group in ours])
 
@@ -94,11 +104,22 @@ class FusedUpdate(Update):
         name = type(self.optimizer).__name__
         self.why_not_fused = f"torch's own {name} updates some parameters, because {why}."
 
+    def _kernels_devices(self) -> Devices:
+        self.devices = self.devices or _devices_for(parameters_of(self.optimizer)[0])
+        return self.devices
+
+    def _has_device_settings(self, groups: list[Group]) -> bool:
+        values = vars(self.optimizer).get("found_inf"), *(group["lr"] for group in groups)
+        return any(map(self._is_read_on_device, values))
+
+    def _is_read_on_device(self, value: Any) -> bool:
+        return self.reads_on_device and is_on_gpu(value) and self._kernels_devices()[0] != _HOST
+
     def _unscale(self) -> bool:
         """False if the step must be skipped. A GradScaler leaves both to a `fused=True` step."""
         attributes = vars(self.optimizer)
         found_inf, scale = attributes.get("found_inf"), attributes.get("grad_scale")
-        if found_inf is not None and found_inf.item():
+        if found_inf:
             return False
         if scale is not None:
             grads = [p.grad for p in parameters_of(self.optimizer) if p.grad is not None]
@@ -111,11 +132,15 @@ class FusedUpdate(Update):
 
     def _update_locally(self, groups: list[Group], members: Sequence[list[Tensor]]) -> Parameters:
         optimizer, rule = self.optimizer, self.rule
-        device, native = self.devices = self.devices or _devices_for(parameters_of(optimizer)[0])
+        device, native = self._kernels_devices()
         gpu = device.index if device.type == "cuda" else -1
         updates = _C.UpdateList(TORCH_CALLS, optimizer.state, gpu)
         if (factors := rule.rate_factors(optimizer)) is not None:
             updates.use_rates(parameters_of(optimizer), factors.data_ptr())
+        settings = None
+        if self._has_device_settings(groups):
+            settings = DeviceSettings(optimizer, groups, device)
+            settings.give_to(updates, rule.saves_step)
         left: Parameters = {}
         for number, (group, parameters) in enumerate(zip(groups, members, strict=True)):
             keys = rule.state_names(group)
@@ -126,10 +151,10 @@ class FusedUpdate(Update):
                     left.setdefault(id(group), []).append(p)
                     self._note_not_fused(why)
                 else:
-                    self._add_irregular(updates, number, p, keys)
+                    self._add_irregular(updates, number, p, keys, settings)
         if isinstance(native, _C.CpuDevice):
             native.set_threads(torch.get_num_threads())
-        hypers = list(map(rule.hyperparameters, groups))
+        hypers = list(map(self._known_to_host, groups))
         updates.run(native, hypers, torch_compat.stream_getter(device)())
         # So that autograd notices a step between a forward pass and its backward pass.
         torch.autograd.graph.increment_version(updates.parameters)
@@ -158,17 +183,34 @@ class FusedUpdate(Update):
         return None
 
     def _add_irregular(
-        self, updates: _C.UpdateList, group: int, parameter: Tensor, keys: tuple[str, ...]
+        self,
+        updates: _C.UpdateList,
+        group: int,
+        parameter: Tensor,
+        keys: tuple[str, ...],
+        settings: DeviceSettings | None,
     ) -> None:
         assert parameter.grad is not None
-        step, arrays = self.complete_entry(parameter, keys)
+        if settings and not self.rule.saves_step:
+            # Only its state says that such a rule has begun, so a skipped step must not create it.
+            entry = self.optimizer.state.get(parameter, {})
+            if any(entry.get(key) is None for key in keys) and settings.is_skipped:
+                return
+        step, arrays = self.complete_entry(parameter, keys, bool(settings) and self.rule.saves_step)
         gradient = conformed(parameter.grad, parameter)
+        if settings and gradient is not parameter.grad:  # the kernel unscales only the copy
+            settings.unscale(parameter.grad)
         updates.add(group, parameter, gradient, step, arrays.get(MASTER), [arrays[k] for k in keys])
 
-    def complete_entry(self, parameter: Tensor, keys: tuple[str, ...]) -> tuple[Tensor, Entry]:
+    def complete_entry(
+        self, parameter: Tensor, keys: tuple[str, ...], counts_on_device: bool = False
+    ) -> tuple[Tensor, Entry]:
         """Creates its state, or lays it out for the kernel. Returns its step count and arrays."""
         entry = self.optimizer.state.get(parameter, {})
-        step, arrays = self.step_count(entry, keys), {}
+        step, arrays = (
+            self.step_count(entry, keys, parameter.device if counts_on_device else _HOST),
+            {},
+        )
         for key, dtype in self.array_dtypes(parameter, entry, keys).items():
             array = stored_array(entry, key, parameter)
             arrays[key] = (
@@ -192,20 +234,24 @@ class FusedUpdate(Update):
             return dict.fromkeys((*keys, MASTER), torch.float32)
         return dict.fromkeys(keys, parameter.dtype)
 
-    def step_count(self, entry: Entry, keys: tuple[str, ...]) -> Tensor:
+    def step_count(
+        self, entry: Entry, keys: tuple[str, ...], device: torch.device = _HOST
+    ) -> Tensor:
         """As the kernel needs it. A rule without one only asks whether its state has begun."""
         has_begun = any(entry.get(key) is not None for key in keys)
         step = entry.get("step", 0) if self.rule.saves_step else has_begun
-        if type(step) is Tensor and step.is_cpu and step.dtype == torch.float32 and step.numel():
-            return step
+        is_tensor = type(step) is Tensor and step.numel()
+        if is_tensor and (step.device, step.dtype) == (device, torch.float32):
+            return cast(Tensor, step)
         with torch.inference_mode(False):
-            return torch.tensor(float(step), dtype=torch.float32, device="cpu")
+            return torch.full((), float(step), dtype=torch.float32, device=device)
 
     def _convert_for_torch(self, group: Group, parameter: Tensor) -> None:
         super()._convert_for_torch(group, parameter)
         entry = self.optimizer.state.get(parameter, {})
-        if (group.get("fused") or group.get("capturable")) and torch.is_tensor(entry.get("step")):
-            entry["step"] = entry["step"].to(parameter.device)
+        if torch.is_tensor(entry.get("step")):
+            counts_on_device = group.get("fused") or group.get("capturable")
+            entry["step"] = entry["step"].to(parameter.device if counts_on_device else _HOST)
 
 
 def stored_array(entry: Entry, key: str, parameter: Tensor) -> Tensor | None:
@@ -225,8 +271,9 @@ def stored_array(entry: Entry, key: str, parameter: Tensor) -> Tensor | None:
 def _why_torchs(group: Group) -> str | None:
     if group.get("differentiable"):
         return "it has differentiable=True"
-    is_on_gpu = any(parameter.is_cuda for parameter in group["params"][:1])
-    if is_on_gpu and (group.get("capturable") or torch.cuda.is_current_stream_capturing()):
+    if any(map(is_on_gpu, group["params"][:1])) and (
+        group.get("capturable") or torch.cuda.is_current_stream_capturing()
+    ):
         return "it is capturable, and the kernel cannot be captured in a CUDA graph"
     return None
 
