@@ -191,6 +191,10 @@ class Engine:
     ) -> None: ...
     # Replaces one array for each parameter with its mean over the ranks.
     def average(self, arrays: Sequence[int], stream: int, /) -> None: ...
+    def try_send_all(self) -> bool: ...
+    # The stream waits for the device's work so far, and the other way round. Any thread may call.
+    def lead(self, stream: int, /) -> None: ...
+    def follow(self, stream: int, /) -> None: ...
     def note_step(
         self, groups: Sequence[Hyper], settings: Sequence[tuple[str, int]], step_counts: int
     ) -> None: ...
@@ -234,6 +238,7 @@ class TableCalls:
         begin: Callable[[], bool | None],
         convert: Callable[[int], Tensor | None],
         allocate: Callable[[int], Tensor],
+        multiply: Callable[..., Tensor],
     ) -> None: ...
 
 class ParameterTable:
@@ -273,10 +278,21 @@ class ShardedTable(ParameterTable):
     def find_aliased_weights(self) -> list[int]: ...
     def release_rest(self) -> list[int]: ...
 
+COEFFICIENT_BYTES: int
+
 class UpdateList:
     parameters: list[Tensor]
     def __init__(self, torch: TorchCalls, state: dict[Any, Any], gpu: int) -> None: ...
     def use_rates(self, parameters: list[Tensor], rates: int, /) -> None: ...
+    def use_device_settings(
+        self,
+        rates: Sequence[int],
+        loss_scale: int,
+        found_inf: int,
+        has_step_counts: bool,
+        room: int,
+        /,
+    ) -> None: ...
     def add_group(
         self,
         group: int,

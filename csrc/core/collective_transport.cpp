@@ -66,6 +66,7 @@ class CollectiveTransport final : public Transport {
     encoded_->decode_average(bucket, parameter, to);
   }
   Encoder* encoder() override { return encoded_ ? &encoded_->encoder() : nullptr; }
+  bool adds_in_place() const override { return true; }
   uint64_t* report() override { return queue_.report(); }
 
   void open(uint64_t operation, int64_t words, Receiver receive) override {

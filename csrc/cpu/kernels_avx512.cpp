@@ -13,6 +13,7 @@ struct Avx512 {
   using Words = uint32_t __attribute__((vector_size(64)));
   using Pairs = uint64_t __attribute__((vector_size(64)));
   using Halves = uint16_t __attribute__((vector_size(32)));
+  using Shorts = int16_t __attribute__((vector_size(64)));
   using Doubles = double __attribute__((vector_size(64)));
 
   static Doubles low_doubles(Floats x) {
@@ -34,6 +35,12 @@ struct Avx512 {
     __m128i m = _mm_max_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
     m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4e));
     return _mm_cvtsi128_si32(_mm_max_epi32(m, _mm_shuffle_epi32(m, 0xb1)));
+  }
+  static Shorts average(Shorts a, Shorts b) {
+    return (Shorts)_mm512_avg_epu16((__m512i)a, (__m512i)b);
+  }
+  static Shorts blend(Words low, Words high) {
+    return (Shorts)((low & 0xffff) | (high & 0xffff0000));
   }
   static void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
   static void fence() { _mm_sfence(); }

@@ -29,6 +29,8 @@ def _gradient_accumulator(parameter: Tensor) -> Any:
 class Plan:
     """Each backward pass replaces `.grad` with the mean, in place. Making one is collective."""
 
+    has_converted_weights = False  # as of the latest look
+
     def __init__(
         self,
         parameters: Sequence[ParameterInfo],
@@ -73,6 +75,7 @@ class Plan:
             begin,
             convert=lambda index: convert(infos[index]),
             allocate=lambda index: infos[index].empty(),
+            multiply=torch.mul,
         )
         layouts = [info.like if info.is_plain else None for info in infos]
         gpu = device.index if device.type == "cuda" else -1
