@@ -17,6 +17,8 @@ class PythonCommunicator final : public Communicator {
     target_ = {};
   }
 
+  void maximum(const Buffer& data) override { call("maximum", data); }
+  void total(const Buffer& data) override { call("total", data); }
   void reduce_scatter(const Buffer& data, DType dtype) override {
     call("reduce_scatter", data, dtype);
   }

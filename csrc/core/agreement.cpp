@@ -146,9 +146,9 @@ Explain explainer(Function function) {
 }
 
 Receiver comparison(Device& device, Explain explain) {
-  return [&device, explain](const Board& board, int64_t words) {
+  return {[&device, explain](const Board& board, int64_t words) {
     device.compare(board, words, explain);
-  };
+  }};
 }
 
 uint64_t digest_of(const Plan& plan) {
@@ -208,7 +208,7 @@ Agreement::Agreement(std::shared_ptr<const Plan> plan, Device& device, Transport
                     ". Edit gradients alike on every rank; seed any noise alike too.");
       })),
       explain_sparse_(explainer([plan](const Difference& d) {
-        const bool is_first = d.value == kPresent;
+        const bool is_first = (d.value & ~kPresent) == 0;
         const uint64_t number = (is_first ? d.first_value : d.value) & ~kPresent;
         return text("on rank ", is_first ? d.first_rank : d.rank, ", ",
                     sparse_gradient(plan->parameters[number - 1]));
@@ -268,6 +268,20 @@ std::vector<std::vector<uint64_t>> Agreement::download(const Board& board, int64
   return reports;
 }
 
+// The words from the first of the flags on.
+std::vector<uint64_t> Agreement::download_folded(const Board& board, int64_t words,
+                                                 const Flags& flags) {
+  std::vector<uint64_t> keys(key_count(words, flags)), row(flags.words);
+  device_.download(keys.data(), board.words, keys.size() * kWord);
+  for (int64_t bit = 0; bit < 64 * flags.words; ++bit) {
+    row[bit / 64] |= keys[key_count(words, {}) + bit] << bit % 64;
+  }
+  for (int64_t word = flags.first_word + flags.words; word < words; ++word) {
+    row.push_back(witness_of(keys.data(), word, kGreatestValue).value);
+  }
+  return row;
+}
+
 void Agreement::on(const Header& header) {
   transport_.open(write(header), kHeaderWords, comparison(device_, explain_header(header)));
 }
@@ -288,11 +302,11 @@ void Agreement::on_allowing_drift(const Header& header, const std::vector<Extent
   const uint64_t operation = write(header);
   write_checksums(is_looking ? weights : std::vector<Extent>{}, transport_.report() + kHeaderWords);
   const Explain explain = explain_header(std::vector<std::string>{});
-  transport_.open(operation, kHeaderWords + plan_->size(),
-                  [this, explain](const Board& board, int64_t words) {
-                    device_.compare(board, kSteps, explain);
-                    device_.find_difference(board, words, drift_.as<Finding>());
-                  });
+  const auto compare = [this, explain](const Board& board, int64_t words) {
+    device_.compare(board, kSteps, explain);
+    device_.find_difference(board, words, drift_.as<Finding>());
+  };
+  transport_.open(operation, kHeaderWords + plan_->size(), {compare});
 }
 
 // Acquire pairs with the release in Device::find_difference.
@@ -307,7 +321,8 @@ std::string Agreement::take_drift() {
 
 void Agreement::on_buffers(const BufferLayout& layout) {
   const uint64_t subject = (layout.digest | 1) << kResizedBits | (layout.first_resized + 1);
-  transport_.open(write({Operation::kBuffers, subject}), kHeaderWords,
+  // A key has room for only some of the digest beside the buffer's number, so it also goes whole.
+  transport_.open(write({Operation::kBuffers, subject, {layout.digest}}), kHeaderWords,
                   comparison(device_, explain_header(layout.names)));
 }
 
@@ -316,20 +331,23 @@ void Agreement::on_gradients(const std::vector<Extent>& gradients) {
   transport_.exchange(plan_->size(), comparison(device_, explain_gradients_));
 }
 
-void Agreement::share(int sparse_parameter, const std::vector<uint64_t>& words,
+void Agreement::share(int sparse_parameter, const std::vector<uint64_t>& words, int64_t bitmaps,
                       std::vector<std::vector<uint64_t>>* all) {
   std::vector<uint64_t> report{static_cast<uint64_t>(sparse_parameter + 1) | kPresent};
   report.insert(report.end(), words.begin(), words.end());
   device_.upload(transport_.report(), report.data(), report.size() * kWord);
-  transport_.exchange(
-      report.size(), [this, sparse_parameter, all](const Board& board, int64_t count) {
-        device_.compare(board, 1, explain_sparse_);
-        if (sparse_parameter >= 0) {
-          device_.finish();  // the others must have our report before this rank fails
-          throw InputError(sparse_gradient(plan_->parameters[sparse_parameter]));
-        }
-        if (all) *all = download(board, 1, count);
-      });
+  const Flags flags{1, bitmaps};
+  const auto take = [this, sparse_parameter, flags, all](const Board& board, int64_t count) {
+    device_.compare(board, 1, explain_sparse_);
+    if (sparse_parameter >= 0) {
+      device_.finish();  // the others must have our report before this rank fails
+      throw InputError(sparse_gradient(plan_->parameters[sparse_parameter]));
+    }
+    if (!all) return;
+    *all = board.has_keys ? std::vector(1, download_folded(board, count, flags))
+                          : download(board, 1, count);
+  };
+  transport_.exchange(report.size(), {take, flags});
 }
 
 }  // namespace fastdp

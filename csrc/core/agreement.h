@@ -95,9 +95,11 @@ class Agreement {
   // These continue an operation.
 
   void on_gradients(const std::vector<Extent>& gradients);
-  // Fails if any rank has a sparse gradient. Otherwise shares this rank's `words`, and leaves
-  // every rank's in `all`, if that is given, which blocks a GPU's host.
-  void share(int sparse_parameter, const std::vector<uint64_t>& words,
+  // Fails if any rank has a sparse gradient. Otherwise shares this rank's `words`, of which the
+  // first `bitmaps` are to be ORed over the ranks. Of the rest, the greatest in the low kValueBits
+  // is wanted. Leaves rows with that OR and those maxima in `all`, if that is given, which blocks a
+  // GPU's host.
+  void share(int sparse_parameter, const std::vector<uint64_t>& words, int64_t bitmaps,
              std::vector<std::vector<uint64_t>>* all);
 
   // Not collective. What on_allowing_drift has found first, once; otherwise "".
@@ -109,6 +111,7 @@ class Agreement {
   void write_checksums(const std::vector<Extent>& extents, uint64_t* sums);
   std::vector<std::vector<uint64_t>> download(const Board& board, int64_t first_word,
                                               int64_t words);
+  std::vector<uint64_t> download_folded(const Board& board, int64_t words, const Flags& flags);
   Explain explain_header(const Header& header);
   Explain explain_header(const std::vector<std::string>& names);
   bool has_drifted() const;

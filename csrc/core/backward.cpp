@@ -211,7 +211,8 @@ void Engine::share_report(int position) {
   }
   reduction.reports = {words};
   if (transport_) {
-    agreement_->share(sparse, words, needs_reports ? &reduction.reports : nullptr);
+    agreement_->share(sparse, words, bitmap_words(parameters->size()),
+                      needs_reports ? &reduction.reports : nullptr);
   } else if (sparse >= 0) {
     throw InputError(sparse_gradient(plan_->parameters[sparse]));
   }

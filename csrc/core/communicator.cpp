@@ -4,6 +4,12 @@ namespace fastdp {
 
 uint64_t Communicator::start(const Transfer& transfer) {
   switch (transfer.collective) {
+    case Collective::kMaximum:
+      maximum(transfer.data);
+      break;
+    case Collective::kTotal:
+      total(transfer.data);
+      break;
     case Collective::kReduceScatter:
       reduce_scatter(transfer.data, transfer.dtype);
       break;

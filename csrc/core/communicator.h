@@ -11,7 +11,7 @@ namespace fastdp {
 
 struct Transfer {
   Collective collective;
-  DType dtype;  // kByte unless it sums
+  DType dtype;  // kByte unless it sums gradients
   Buffer data;
 };
 
@@ -23,6 +23,9 @@ class Communicator {
   virtual ~Communicator() = default;
   // Collective: readies the library for transfers of these shapes. Their memory is all zeros.
   virtual void warm_up(const std::vector<Transfer>&) {}
+  // Allreduces for reports: the maximum of 64-bit integers, and the sum of doubles.
+  virtual void maximum(const Buffer& data) = 0;
+  virtual void total(const Buffer& data) = 0;
   // Sums. The other ranks' parts are left undefined.
   virtual void reduce_scatter(const Buffer& data, DType dtype) = 0;
   virtual void all_reduce(const Buffer& data, DType dtype) = 0;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/fold.h"
 #include "core/stopwatch.h"
 #include "core/tasks.h"
 
@@ -40,10 +41,11 @@ struct Board {
   const uint64_t* words;
   int ranks;
   int64_t words_per_rank;
+  bool has_keys = false;  // instead it is one row, with the maxima of their keys: see fold.h
 };
 
-// The lowest word in which two ranks differ, and the lowest two that do. A rank whose word is 0
-// abstains: it differs from nobody.
+// The lowest word in which two ranks differ, the lowest rank that has a say in it, and the lowest
+// that is known to differ from that one. A rank whose word is 0 abstains: it differs from nobody.
 struct Difference {
   int64_t word;
   int first_rank, rank;
@@ -56,8 +58,21 @@ struct Finding {
   Difference difference;
 };
 
+FASTDP_INLINE Difference difference_among_witnesses(const uint64_t* keys, int64_t word) {
+  const Witness even = witness_of(keys, word, kLowestEvenRank);
+  const Witness odd = witness_of(keys, word, kLowestOddRank);
+  const Witness first = even.rank < odd.rank ? even : odd;
+  Witness other{kMostRanks, 0};
+  for (int key = 0; key < kKeysPerWord; ++key) {
+    const Witness witness = witness_of(keys, word, key);
+    if (witness.rank < other.rank && witness.value != first.value) other = witness;
+  }
+  return {word, first.rank, other.rank % kMostRanks, first.value, other.value};
+}
+
 // `rank` is 0 if all agree on this word.
 FASTDP_INLINE Difference difference_in(const Board& board, int64_t word) {
+  if (board.has_keys) return difference_among_witnesses(board.words, word);
   Difference d{word, 0, 0, 0, 0};
   for (int rank = 0; rank < board.ranks; ++rank) {
     const uint64_t value = board.words[rank * board.words_per_rank + word];
@@ -115,6 +130,7 @@ class Device {
   virtual void checksum(const std::vector<ChecksumTask>& tasks) = 0;
   virtual void update(const UpdateBatch& batch) = 0;
 
+  virtual void write_keys(const KeysTask& task) = 0;
   // Fails with a TrainingError if the reports differ in their first `words` words. A GPU says so at
   // a later check, and until then its kernels do nothing.
   virtual void compare(const Board& board, int64_t words, const Explain& explain) = 0;

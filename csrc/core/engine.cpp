@@ -205,15 +205,18 @@ void Engine::sum_squares(double* table, Stream stream, bool weights) {
       agreement_->on({Operation::kNorms, weights});
       double* row = reinterpret_cast<double*>(transport_->report());
       sum_squares_of(rank_, transport_->shard(), row, weights);
-      transport_->exchange(count, [&](const Board& board, int64_t) {
-        std::vector<CopyTask> rows;
+      const auto fill_table = [&](const Board& board, int64_t) {
+        std::vector<CopyTask> rows{
+            {nullptr, reinterpret_cast<char*>(table + board.ranks * count),
+             (plan_->ranks - board.ranks) * count * int64_t{sizeof(double)}}};
         for (int owner = 0; owner < board.ranks; ++owner) {
           rows.push_back({reinterpret_cast<const char*>(board.words + owner * board.words_per_rank),
                           reinterpret_cast<char*>(table + owner * count),
                           count * int64_t{sizeof(double)}});
         }
         device_->copy(rows);
-      });
+      };
+      transport_->exchange(count, {fill_table, {}, true});
       transport_->wait();
     }
     device_->lead(stream);

@@ -15,7 +15,7 @@
 
 namespace fastdp {
 
-enum class Collective { kReduceScatter, kAllReduce, kAllGather, kBroadcast };
+enum class Collective { kMaximum, kTotal, kReduceScatter, kAllReduce, kAllGather, kBroadcast };
 
 struct TransferShape {
   Collective collective;
@@ -29,12 +29,12 @@ struct TransferShape {
 
 // An operation's first launch. Its first transfer carries the headers.
 struct Opening {
-  uint64_t operation = 0;   // a hash of what it is and what it works on
-  int64_t board_bytes = 0;  // of all ranks' reports
+  uint64_t operation = 0;     // a hash of what it is and what it works on
+  int64_t trailer_words = 0;  // of each rank, if the reports are a trailer
   std::vector<TransferShape> transfers;
 
   bool operator==(const Opening& other) const {
-    return operation == other.operation && board_bytes == other.board_bytes &&
+    return operation == other.operation && trailer_words == other.trailer_words &&
            transfers == other.transfers;
   }
 };

@@ -12,12 +12,14 @@
 
 namespace fastdp {
 
-// Reports wait for the next launch, and all of them leave with it in one all-gather. A library on
-// the host charges for each collective, so there they can instead be a trailer to an fp32
-// allreduce:
+// Reports wait for the next launch, and leave with it in one allreduce that folds them: see fold.h.
+// Those that are to be added up take a second.
 //
-//   | gradients | rank 0's reports | rank 1's | ... |    16 bits to a float, and zeros from the
-//   rest
+// A library on the host charges for each collective. So there, while they are few and small, all
+// ranks' reports can instead be a trailer to an fp32 allreduce, at 16 bits to a float. Each rank
+// writes zeros in the others' places.
+//
+//   | gradients | rank 0's reports | rank 1's | ... |
 class LaunchQueue {
  public:
   // One launch's data, and what is to be done when it has arrived.
@@ -49,19 +51,21 @@ class LaunchQueue {
   struct Report {
     int64_t first_word, words;
     Receiver receive;
+    Buffer folded = {};  // unless it is in a trailer
   };
 
   struct Launch {
     std::vector<Transfer> transfers;  // the first carries the reports, if there are any
-    Buffer board;
     std::vector<Report> reports;
+    int64_t trailer_words = 0;  // of each rank, or 0 if the reports are folded
     std::function<void()> then = nullptr;
     uint64_t last_transfer = 0;  // its number in the communicator's sequence
-
-    // Null if the board is all-gathered.
-    float* trailer() const;
   };
 
+  int64_t trailer_bytes(int64_t words) const;
+  float* trailer_of(const Launch& launch) const;
+  void place_reports(Launch& launch, const Buffer& board) const;
+  void write_report(const Launch& launch, const Report& report);
   void pair_up(uint64_t operation, const Launch& launch);
   void start(Launch& launch);
   void finish(const Launch& launch);

@@ -33,8 +33,15 @@ class OneSided {
 // Every operation starts with a report of at least this many words: see agreement.h.
 inline constexpr int64_t kHeaderWords = 48;
 
-// Takes every rank's report, of which the first `words` words have arrived.
-using Receiver = std::function<void(const Board& board, int64_t words)>;
+// Takes the ranks' reports, of which the first `words` words have arrived. A transport may have
+// folded them into a single row.
+struct Receiver {
+  std::function<void(const Board& board, int64_t words)> take;
+  Flags flags = {};
+  bool wants_sums = false;  // the words are doubles, and folding them adds them up
+
+  void operator()(const Board& board, int64_t words) const { take(board, words); }
+};
 
 // Calls marked collective must come in the same order on every rank. All take effect in the order
 // of the device's work, and their results are there after wait().

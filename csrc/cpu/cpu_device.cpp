@@ -135,6 +135,11 @@ void CpuDevice::update(const UpdateBatch& batch) {
                  });
 }
 
+void CpuDevice::write_keys(const KeysTask& task) {
+  const int64_t count = key_count(task.words, task.flags);
+  for (int64_t i = 0; i < count; ++i) task.keys[i] = key_at(task, i);
+}
+
 void CpuDevice::compare(const Board& board, int64_t words, const Explain& explain) {
   if (const auto difference = first_difference(board, words)) {
     throw TrainingError((*explain)(*difference));

@@ -38,6 +38,18 @@ __global__ void upload_kernel(const __grid_constant__ UploadArguments arguments)
   }
 }
 
+struct KeysArguments {
+  StopFlags flags;
+  KeysTask task;
+};
+
+__global__ void keys_kernel(const __grid_constant__ KeysArguments arguments) {
+  if (*arguments.flags.halted) return;
+  const KeysTask& task = arguments.task;
+  const int64_t count = key_count(task.words, task.flags);
+  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) task.keys[i] = key_at(task, i);
+}
+
 struct CompareArguments {
   StopFlags flags;
   Board board;
@@ -109,6 +121,10 @@ void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes
   }
 }
 
+void launch_keys(const Queue& queue, const KeysTask& task) {
+  launch("launching a report", keys_kernel, queue, 1, {queue.flags, task});
+}
+
 void launch_compare(const Queue& queue, const Board& board, int64_t words, uint64_t explanation) {
   launch("launching a comparison", compare_kernel, queue, 1,
          {queue.flags, board, words, explanation, nullptr});
@@ -131,6 +147,7 @@ void launch_barrier(const Queue& queue, const Barrier& barrier, Counter counter)
 void load_control_kernels() {
   load(copy_kernel);
   load(upload_kernel);
+  load(keys_kernel);
   load(compare_kernel);
   load(marker_kernel);
   load(barrier_kernel);

@@ -170,6 +170,11 @@ void CudaDevice::update(const UpdateBatch& batch) {
   launch_update(queue_, batch);
 }
 
+void CudaDevice::write_keys(const KeysTask& task) {
+  const OnGpu on(gpu());
+  launch_keys(queue_, task);
+}
+
 void CudaDevice::compare(const Board& board, int64_t words, const Explain& explain) {
   const OnGpu on(gpu());
   launch_compare(queue_, board, words, watchdog_->remember(explain));

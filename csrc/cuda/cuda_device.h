@@ -36,6 +36,7 @@ class CudaDevice final : public Device {
   void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) override;
   void checksum(const std::vector<ChecksumTask>& tasks) override;
   void update(const UpdateBatch& batch) override;
+  void write_keys(const KeysTask& task) override;
   void compare(const Board& board, int64_t words, const Explain& explain) override;
   void find_difference(const Board& board, int64_t words, Finding* finding) override;
 

@@ -43,6 +43,7 @@ void launch_checksum(const Queue& queue, const std::vector<ChecksumTask>& tasks)
 
 void launch_copy(const Queue& queue, const std::vector<CopyTask>& tasks);
 void launch_upload(const Queue& queue, void* to, const void* host, int64_t bytes);
+void launch_keys(const Queue& queue, const KeysTask& task);
 void launch_compare(const Queue& queue, const Board& board, int64_t words, uint64_t explanation);
 void launch_find_difference(const Queue& queue, const Board& board, int64_t words,
                             Finding* finding);

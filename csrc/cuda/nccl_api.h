@@ -17,8 +17,15 @@ struct UniqueId {
 };
 
 enum class Result : int { kSuccess = 0, kInProgress = 7 };
-enum class Type : int { kUint8 = 1, kFloat16 = 6, kFloat32 = 7, kBFloat16 = 9 };
-enum class Reduction : int { kSum = 0 };
+enum class Type : int {
+  kUint8 = 1,
+  kInt64 = 4,
+  kFloat16 = 6,
+  kFloat32 = 7,
+  kFloat64 = 8,
+  kBFloat16 = 9
+};
+enum class Reduction : int { kSum = 0, kMax = 2 };
 
 inline bool is_error(Result result) {
   return result != Result::kSuccess && result != Result::kInProgress;

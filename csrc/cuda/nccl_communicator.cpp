@@ -1,5 +1,6 @@
 // Collectives through a communicator of our own, on the device's side stream.
 #include <future>
+#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -16,8 +17,9 @@ using nccl::api;
 using nccl::Comm;
 using nccl::Result;
 
-// Per rank. Reports and buffers come in any size, so they are warmed up at a small and a large one.
-constexpr int64_t kLargeReportBytes = 64 << 10;
+// Reports and buffers come in any size, so they are warmed up at a small, a middling and a large
+// one.
+constexpr int64_t kProbeBytes[] = {1 << 10, 32 << 10, 1 << 20};
 
 nccl::Type type_of(DType dtype) {
   if (dtype == DType::kBFloat16) return nccl::Type::kBFloat16;
@@ -65,19 +67,21 @@ class NcclCommunicator final : public Communicator {
     nccl::Config config;
     config.blocking = !number_from_environment("FASTDP_NCCL_NONBLOCKING", 0, 0);
     // Before the ranks meet: one that is out of memory then leaves nobody inside NCCL.
-    const Buffer probe = device_->allocate(group_.size * kLargeReportBytes);
+    const Buffer probe = device_->allocate(round_up(*std::rbegin(kProbeBytes), group_.size));
     const nccl::UniqueId id = share_unique_id(group_);
     device_->watchdog()->watch(connection_);
     const auto open = [connection = connection_, id, config, size = group_.size,
                        rank = group_.rank] { return connection->open(id, size, rank, config); };
     settle("ncclCommInitRankConfig", with_deadline("ncclCommInitRankConfig", open));
-    for (const Buffer& reports : {probe.slice(0, group_.size * kAlignment), probe}) {
-      all_gather(reports);
-      launch_with_deadline();
-      broadcast(reports);
-      launch_with_deadline();
+    std::vector<Transfer> transfers;
+    for (const int64_t bytes : kProbeBytes) {
+      for (const auto kind : {Collective::kMaximum, Collective::kTotal, Collective::kBroadcast}) {
+        transfers.push_back({kind, DType::kByte, probe.slice(0, bytes)});
+      }
+      transfers.push_back(
+          {Collective::kAllGather, DType::kByte, probe.slice(0, round_up(bytes, group_.size))});
     }
-    device_->finish();
+    warm_up(transfers);
   }
 
   // NCCL chooses its algorithm by the collective, the type and the size.
@@ -88,6 +92,14 @@ class NcclCommunicator final : public Communicator {
       wait_for(number);
     }
     device_->finish();
+  }
+
+  void maximum(const Buffer& data) override {
+    fold(data, nccl::Type::kInt64, nccl::Reduction::kMax);
+  }
+
+  void total(const Buffer& data) override {
+    fold(data, nccl::Type::kFloat64, nccl::Reduction::kSum);
   }
 
   void reduce_scatter(const Buffer& data, DType dtype) override {
@@ -133,6 +145,13 @@ class NcclCommunicator final : public Communicator {
   void defer(const char* name, NcclConnection::Call call) {
     last_call_ = name;
     deferred_.push_back(std::move(call));
+  }
+
+  void fold(const Buffer& words, nccl::Type type, nccl::Reduction reduction) {
+    defer("ncclAllReduce", [=](Comm* comm, cudaStream_t stream) {
+      return api().AllReduce(words.at(0), words.at(0), words.bytes / sizeof(uint64_t), type,
+                             reduction, comm, stream);
+    });
   }
 
   template <class Run>

@@ -47,7 +47,8 @@ static_assert(kSameSize<Reduction> && kSameSize<Result> && kSameSize<Type> && kS
 static_assert(int(Result::kSuccess) == ncclSuccess && int(Result::kInProgress) == ncclInProgress);
 static_assert(int(Type::kUint8) == ncclUint8 && int(Type::kFloat16) == ncclFloat16);
 static_assert(int(Type::kFloat32) == ncclFloat32 && int(Type::kBFloat16) == ncclBfloat16);
-static_assert(int(Reduction::kSum) == ncclSum);
+static_assert(int(Type::kInt64) == ncclInt64 && int(Type::kFloat64) == ncclFloat64);
+static_assert(int(Reduction::kSum) == ncclSum && int(Reduction::kMax) == ncclMax);
 
 constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;
 constexpr Config kOurs;

@@ -61,6 +61,16 @@ class ThreadNetwork {
     }
   }
 
+  template <class T, class Combine>
+  static std::string folded(const std::string& inputs, size_t bytes, Combine combine) {
+    std::vector<T> values(inputs.size() / sizeof(T));
+    std::memcpy(values.data(), inputs.data(), inputs.size());
+    const size_t count = bytes / sizeof(T);
+    for (size_t i = count; i < values.size(); ++i)
+      values[i % count] = combine(values[i % count], values[i]);
+    return {reinterpret_cast<const char*>(values.data()), bytes};
+  }
+
   void run(const std::vector<Transfer>& all) {
     const auto& [collective, dtype, data] = all.front();
     const int64_t ranks = all.size(), bytes = data.bytes, part = bytes / ranks;
@@ -76,6 +86,10 @@ class ThreadNetwork {
       for (int rank = 0; rank < ranks; ++rank) {
         inputs.copy(&result[rank * part], part, rank * (bytes + part));
       }
+    } else if (collective == Collective::kMaximum) {
+      result = folded<int64_t>(inputs, bytes, [](int64_t a, int64_t b) { return std::max(a, b); });
+    } else if (collective == Collective::kTotal) {
+      result = folded<double>(inputs, bytes, std::plus<>());
     } else {
       const Sources terms{inputs.data(), bytes, static_cast<int>(ranks)};
       device_.sum(dtype, {{terms, result.data(), nullptr, bytes / size_of(dtype)}});
@@ -103,6 +117,8 @@ class ThreadCommunicator final : public Communicator {
  public:
   ThreadCommunicator(ThreadNetwork& network, int rank) : network_(network), rank_(rank) {}
 
+  void maximum(const Buffer& data) override { post({Collective::kMaximum, DType::kByte, data}); }
+  void total(const Buffer& data) override { post({Collective::kTotal, DType::kByte, data}); }
   void reduce_scatter(const Buffer& data, DType dtype) override {
     post({Collective::kReduceScatter, dtype, data});
   }
@@ -120,10 +136,12 @@ class ThreadCommunicator final : public Communicator {
   void abort(const std::string&) noexcept override {}
 
   int64_t posted = 0;
+  int64_t bytes = 0;  // of all that were posted
 
  private:
   void post(const Transfer& transfer) {
     ++posted;
+    bytes += transfer.data.bytes;
     network_.post(rank_, transfer);
   }
 

@@ -20,7 +20,7 @@ _SMALL_BYTES = 1 << 16
 
 
 class GlooCommunicator:
-    """See Communicator in csrc/core/collective_transport.h.
+    """See Communicator in csrc/core/communicator.h.
 
     Gloo's own reduce-scatter and all-gather copy the data, and mostly use a link in one direction
     at a time. So here each rank exchanges its parts directly with every other.
@@ -64,6 +64,12 @@ class GlooCommunicator:
                 thread.wait_for(other, work)
 
         return thread.submit(finish)
+
+    def maximum(self, data: _C.Buffer) -> None:
+        self._start(self._gloo.allreduce([bytes_of(data).view(torch.int64)], dist.ReduceOp.MAX))
+
+    def total(self, data: _C.Buffer) -> None:
+        self._start(self._gloo.allreduce([bytes_of(data).view(torch.float64)]))
 
     def reduce_scatter(self, data: _C.Buffer, dtype: _C.DType) -> None:
         sent = self._parts(bytes_of(data).view(TORCH_DTYPES[dtype]))
