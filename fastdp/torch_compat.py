@@ -1,9 +1,12 @@
 """Every private name of torch that fastdp uses, so that a new torch can break only this file."""
 
+import ctypes
 import functools
 import operator
+import os
 import traceback
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -258,6 +261,28 @@ def group_of_one() -> dist.ProcessGroup:
 
 def collectives_started(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
+
+
+def nccl_config_of(group: Any) -> bytes:
+    """The ncclConfig_t in its options, which starts with its own size. Empty if it has none."""
+    options = [getattr(group._get_backend(d), "options", None) for d in group._device_types]
+    for config in (getattr(o, "config", None) for o in options):
+        if config is not None and hasattr(config, "unsafe_get_ptr"):
+            address = config.unsafe_get_ptr()
+            return ctypes.string_at(address, ctypes.c_size_t.from_address(address).value)
+    return b""
+
+
+def lazy_gloo_options(timeout: timedelta) -> Any:
+    """For a Gloo group that connects two ranks only once both have named the other."""
+    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._threads = timeout, 1
+    if interface := os.getenv("GLOO_SOCKET_IFNAME", "").split(",")[0]:
+        options._devices = [gloo.create_device(interface=interface, lazy_init=True)]
+    else:
+        options._devices = [gloo.create_default_device(lazy_init=True)]
+    return options
 
 
 def cudnn_version() -> tuple[int, ...] | None:
