@@ -74,12 +74,11 @@ void drop_when_idle(const std::shared_ptr<Device>& device, py::handle tensor) {
   drop(tensor.ptr());
 }
 
-// `allocate(bytes)` gives a tensor, which the buffer then owns. It may be None.
-std::shared_ptr<Transport> collective_transport(std::shared_ptr<Device> device, const Plan& plan,
-                                                int rank,
-                                                std::shared_ptr<Communicator> communicator,
-                                                const py::object& allocate) {
-  const Allocate from_torch = [&allocate, device](int64_t bytes) {
+// `allocate(bytes)` gives a tensor, which the buffer then owns. It may be None, and must outlive
+// the result.
+Allocate from_torch(py::handle allocate, std::shared_ptr<Device> device) {
+  if (allocate.is_none()) return nullptr;
+  return [allocate, device](int64_t bytes) {
     const py::gil_scoped_acquire gil;
     py::object tensor = allocate(bytes);
     char* const data = pointer<char>(data_ptr(tensor));
@@ -87,10 +86,22 @@ std::shared_ptr<Transport> collective_transport(std::shared_ptr<Device> device, 
     const auto free = [owner = tensor.release(), device](char*) { drop_when_idle(device, owner); };
     return Buffer{{data, free}, bytes, gpu};
   };
-  const bool is_torchs = !allocate.is_none();
+}
+
+std::shared_ptr<Transport> collective_transport(std::shared_ptr<Device> device, const Plan& plan,
+                                                int rank,
+                                                std::shared_ptr<Communicator> communicator,
+                                                const py::object& allocate) {
+  const Allocate torchs = from_torch(allocate, device);
   const py::gil_scoped_release without_gil;
-  return make_collective_transport(std::move(device), plan, rank, std::move(communicator),
-                                   is_torchs ? from_torch : nullptr);
+  return make_collective_transport(std::move(device), plan, rank, std::move(communicator), torchs);
+}
+
+std::shared_ptr<Transport> cuda_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
+                                               const Group& group, const py::object& allocate) {
+  const Allocate torchs = from_torch(allocate, device);
+  const py::gil_scoped_release without_gil;
+  return cuda::make_peer_transport(std::move(device), plan, group, torchs);
 }
 
 std::vector<std::string> supported_cpu_kernels() {
@@ -141,10 +152,10 @@ void bind_transports(py::module_& module) {
   module.def("cuda_device", cuda::make_device, "gpu"_a, "group"_a, WithoutGil());
   module.def("cuda_stream_state", cuda::stream_state, "device"_a);
   module.def("cuda_rank_has_left", cuda::rank_has_left, "device"_a, "reason"_a);
-  module.def("nccl_communicator", cuda::make_nccl_communicator, "device"_a, "group"_a,
+  module.def("nccl_communicator", cuda::make_nccl_communicator, "device"_a, "group"_a, "options"_a,
              WithoutGil());
-  module.def("cuda_peer_transport", cuda::make_peer_transport, "device"_a, "plan"_a, "group"_a,
-             WithoutGil());
+  module.def("cuda_peer_transport", cuda_peer_transport, "device"_a, "plan"_a, "group"_a,
+             "allocate"_a);
 }
 
 }  // namespace fastdp::bindings

@@ -19,7 +19,8 @@ std::shared_ptr<Device> make_device(int, const Group&) { refuse(); }
 
 void when_idle(const std::shared_ptr<Device>&, std::function<void()>) { refuse(); }
 
-std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device>, const Group&) {
+std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device>, const Group&,
+                                                     const std::string&) {
   refuse();
 }
 
@@ -27,7 +28,8 @@ std::pair<double, std::string> stream_state(const std::shared_ptr<Device>&) { re
 
 void rank_has_left(const std::shared_ptr<Device>&, const std::string&) { refuse(); }
 
-std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device>, const Plan&, const Group&) {
+std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device>, const Plan&, const Group&,
+                                               const Allocate&) {
   refuse();
 }
 

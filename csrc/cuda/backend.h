@@ -20,9 +20,11 @@ std::shared_ptr<Device> make_device(int gpu, const Group& group);
 // For destructors: see SideStream::when_idle.
 void when_idle(const std::shared_ptr<Device>& device, std::function<void()> release);
 
-// Collective. `device` must come from make_device.
+// Collective. `device` must come from make_device. `options` are the bytes of an ncclConfig_t, or
+// none for NCCL's defaults. Whether the communicator blocks is not taken from them.
 std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> device,
-                                                     const Group& group);
+                                                     const Group& group,
+                                                     const std::string& options = "");
 
 // NCCL may never notice that a rank has gone, and cannot say which. These let another thread find
 // out: see fastdp/parallel/peers/side_channel.py.
@@ -33,7 +35,9 @@ std::pair<double, std::string> stream_state(const std::shared_ptr<Device>& devic
 void rank_has_left(const std::shared_ptr<Device>& device, const std::string& reason);
 
 // Collective. Throws UnavailableError on every rank unless all can reach each other's memory.
+// The shard, which no other rank maps, comes from `allocate` if that is given.
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
-                                               const Group& group);
+                                               const Group& group,
+                                               const Allocate& allocate = nullptr);
 
 }  // namespace fastdp::cuda

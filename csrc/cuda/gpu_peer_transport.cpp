@@ -104,23 +104,26 @@ class GpuPeerTransport final : public PeerTransport {
 std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> device,
                                                    const Plan& plan, const Group& group,
                                                    std::shared_ptr<LocalRanks> local_ranks,
-                                                   const ShareMemory& share) {
+                                                   const ShareMemory& share,
+                                                   const Allocate& allocate) {
   const OnGpu on(device->gpu());
   std::vector<Buffer> counters = share(kCounters * group.size * sizeof(uint64_t));
   test_access(*device, group, counters);
   PeerMemory memory = PeerMemory::make(plan, kChunkBytes, share);
+  Buffer shard = allocate && plan.shard_bytes > 0 ? allocate(plan.shard_bytes)
+                                                  : device->allocate(plan.shard_bytes);
+  device->zero(shard.at(0), shard.bytes);
   return std::make_shared<GpuPeerTransport>(device, plan, group, std::move(local_ranks),
                                             std::move(counters), std::move(memory),
-                                            device->allocate(plan.shard_bytes));
+                                            std::move(shard));
 }
 
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Device> device, const Plan& plan,
-                                               const Group& group) {
+                                               const Group& group, const Allocate& allocate) {
   const std::shared_ptr<CudaDevice> gpu = CudaDevice::from(device);
   const auto local_ranks = std::make_shared<LocalRanks>(group);
-  return make_gpu_peer_transport(gpu, plan, group, local_ranks, [&](int64_t bytes) {
-    return share_by_ipc(*gpu, group, local_ranks, bytes);
-  });
+  const auto share = [&](int64_t bytes) { return share_by_ipc(*gpu, group, local_ranks, bytes); };
+  return make_gpu_peer_transport(gpu, plan, group, local_ranks, share, allocate);
 }
 
 }  // namespace fastdp::cuda

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "core/collective_transport.h"
 #include "cuda/cuda_device.h"
 #include "cuda/local_ranks.h"
 
@@ -13,6 +14,7 @@ namespace fastdp::cuda {
 std::shared_ptr<Transport> make_gpu_peer_transport(std::shared_ptr<CudaDevice> device,
                                                    const Plan& plan, const Group& group,
                                                    std::shared_ptr<LocalRanks> local_ranks,
-                                                   const ShareMemory& share);
+                                                   const ShareMemory& share,
+                                                   const Allocate& allocate = nullptr);
 
 }  // namespace fastdp::cuda

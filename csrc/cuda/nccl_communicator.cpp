@@ -1,4 +1,5 @@
 // Collectives through a communicator of our own, on the device's side stream.
+#include <algorithm>
 #include <future>
 #include <iterator>
 #include <optional>
@@ -41,6 +42,18 @@ nccl::UniqueId share_unique_id(const Group& group) {
   return id;
 }
 
+// The struct starts with its own size and version, so fields that we do not know pass through.
+std::string config_from(std::string options) {
+  nccl::Config start;
+  options.copy(reinterpret_cast<char*>(&start), sizeof start);
+  options.resize(std::max(options.size(), sizeof start));
+  if (start.magic != nccl::Config().magic || start.size != options.size()) {
+    throw InputError("the process group's NCCL options are not an ncclConfig_t");
+  }
+  start.blocking = !number_from_environment("FASTDP_NCCL_NONBLOCKING", 0, 0);
+  return options.replace(0, sizeof start, reinterpret_cast<const char*>(&start), sizeof start);
+}
+
 // By default the communicator is a blocking one, like torch's, since the other kind starts a thread
 // for every launch. A blocking call waits for other ranks only to connect, which NCCL does at the
 // start and at the first use of each algorithm. Those calls run on a thread that we can give up on.
@@ -63,9 +76,8 @@ class NcclCommunicator final : public Communicator {
   }
 
   // Collective.
-  void connect() {
-    nccl::Config config;
-    config.blocking = !number_from_environment("FASTDP_NCCL_NONBLOCKING", 0, 0);
+  void connect(const std::string& options) {
+    const std::string config = config_from(options);
     // Before the ranks meet: one that is out of memory then leaves nobody inside NCCL.
     const Buffer probe = device_->allocate(round_up(*std::rbegin(kProbeBytes), group_.size));
     const nccl::UniqueId id = share_unique_id(group_);
@@ -204,9 +216,10 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> device,
-                                                     const Group& group) {
+                                                     const Group& group,
+                                                     const std::string& options) {
   const auto communicator = std::make_shared<NcclCommunicator>(CudaDevice::from(device), group);
-  communicator->connect();
+  communicator->connect(options);
   return communicator;
 }
 

@@ -8,9 +8,10 @@ using nccl::api;
 using nccl::Result;
 
 std::optional<Result> NcclConnection::open(const nccl::UniqueId& id, int ranks, int rank,
-                                           nccl::Config config) {
+                                           std::string config) {
   nccl::Comm* comm = nullptr;
-  const Result result = api().CommInitRankConfig(&comm, ranks, id, rank, &config);
+  const Result result = api().CommInitRankConfig(&comm, ranks, id, rank,
+                                                 reinterpret_cast<nccl::Config*>(config.data()));
   comm_ = comm;
   if (!ended_) return result;
   abort("");  // our caller gave up while the other ranks were still on their way

@@ -19,9 +19,10 @@ class NcclConnection final : public Link {
 
   explicit NcclConnection(int gpu) : gpu_(gpu) {}
 
-  // Collective. Unless `config` says otherwise, it blocks until every rank has called it.
+  // Collective. `config` has the bytes of an ncclConfig_t. Unless that says otherwise, this blocks
+  // until every rank has called it.
   std::optional<nccl::Result> open(const nccl::UniqueId& id, int ranks, int rank,
-                                   nccl::Config config);
+                                   std::string config);
   // Makes the calls as one group.
   std::optional<nccl::Result> launch(const std::vector<Call>& calls, cudaStream_t stream);
   std::optional<nccl::Result> state();

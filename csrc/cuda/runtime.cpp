@@ -27,8 +27,7 @@ std::string remedy(cudaError_t result) {
       return text(" fastdp was built with ", build_description(),
                   ". Rebuild it with this GPU in TORCH_CUDA_ARCH_LIST, or with that unset.");
     case cudaErrorMemoryAllocation:
-      return " fastdp cannot use the memory that torch has cached. Call torch.cuda.empty_cache() "
-             "before fuse(), or use a smaller model.";
+      return " The GPU is full, even after torch.cuda.empty_cache(). Use a smaller model.";
     case cudaErrorInitializationError:
       return " CUDA does not survive a fork. Start the ranks with torchrun or fastdp.spawn().";
     default:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from fastdp import _C, torch_compat
-from fastdp.errors import FastdpError, InputError, UnavailableError
+from fastdp.errors import FastdpError, InputError, TrainingError, UnavailableError
 from fastdp.parallel.options import Options
 from fastdp.parallel.peers import Peers, log
+from fastdp.parallel.validation import first_on_any_rank
 
 # What to try, in order, for each device type and value of `transport`.
 _CANDIDATES = {
@@ -58,6 +59,26 @@ class _Link:
 _gpu_links: weakref.WeakValueDictionary[object, _Link] = weakref.WeakValueDictionary()
 
 
+def _new_gpu_link(peers: Peers, device: torch.device) -> _Link:
+    """Collective. A driver may be too old, or the build lack a card, on only some machines."""
+    _release_cached_memory(device)
+    problem = None
+    try:
+        link = _Link(peers, device)
+    except TrainingError as error:
+        problem = f"fastdp's kernels cannot run on {device}: {error}"
+    if problem := first_on_any_rank(problem, peers):
+        raise UnavailableError(problem)
+    return link
+
+
+def _release_cached_memory(device: torch.device) -> None:
+    """NCCL, CUDA IPC and our reports need memory from the driver, and torch may hold all of it."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+
+
 def _link(peers: Peers, device: torch.device, purpose: str) -> _Link:
     """Engines on one group share a side stream and a communicator: two could deadlock a GPU."""
     if device.type != "cuda":
@@ -66,7 +87,7 @@ def _link(peers: Peers, device: torch.device, purpose: str) -> _Link:
     link = _gpu_links.get(key)
     # The garbage collector may have dropped it on some ranks only.
     if not all(peers.all_gather_bytes(b"1" if link and link.is_healthy() else b"")):
-        link = _gpu_links[key] = _Link(peers, device)
+        link = _gpu_links[key] = _new_gpu_link(peers, device)
     assert link is not None
     return link
 
@@ -118,6 +139,8 @@ class Backend:
     ) -> tuple[_C.Plan, _C.Transport]:
         """Collective: lays the parameters out in buckets, on the first transport that starts."""
         self.follow_torch_threads()
+        if self.peers.size > 1:
+            _release_cached_memory(self.device)
         while True:
             layout = _C.Plan(specs, self.peers.size, self.bucket_cap_bytes, _COMPRESSIONS[compress])
             try:
@@ -138,7 +161,7 @@ class Backend:
             return _C.collective_transport(device, layout, self.peers.rank, communicator, allocate)
         if isinstance(device, _C.CpuDevice):
             return _C.shared_memory_transport(device, layout, self.peers.native())
-        return _C.cuda_peer_transport(device, layout, self.peers.native())
+        return _C.cuda_peer_transport(device, layout, self.peers.native(), self._allocate_on_gpu)
 
     def _allocate_on_gpu(self, size: int) -> torch.Tensor:
         """From torch's allocator, which empties its cache if it must, and counts the memory."""

@@ -21,11 +21,9 @@ from fastdp.parallel.peers.gloo import GlooCommunicator
 from fastdp.parallel.peers.private_group import ConnectError, private_gloo_group
 from fastdp.parallel.peers.service import Service
 from fastdp.parallel.peers.side_channel import Provider, SideChannel, log
+from fastdp.parallel.peers.tree import neighbours_of
 from fastdp.parallel.peers.waiting import Waiter, Work
 
-# Each rank takes a file descriptor in every other, and the usual limit is 1024. On CPUs the engine
-# may need as many again.
-_MAX_RANKS = {"cuda": 512, "cpu": 256}
 _CONNECT_SECONDS = 30
 
 _without_side_channel: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
@@ -75,10 +73,9 @@ class Peers:
         if self.group in _without_side_channel:
             return
         try:
-            if self.size > (limit := _MAX_RANKS.get(self._device.type, self.size)):
-                raise UnavailableError(f"There are more than {limit} ranks.")
-            gloo = self._private_gloo_group(min(self.timeout, _CONNECT_SECONDS))
-        except (UnavailableError, ConnectError) as error:
+            seconds = min(self.timeout, _CONNECT_SECONDS)
+            gloo = self._private_gloo_group(seconds, neighbours_of(self.rank, self.size))
+        except ConnectError as error:
             _without_side_channel.add(self.group)
             if self.rank == 0:
                 log.warning(
@@ -91,9 +88,13 @@ class Peers:
         channel.start(user=self)
         self._waiter.channel = channel
 
-    def _private_gloo_group(self, seconds: float) -> "dist.ProcessGroupGloo":
+    def _private_gloo_group(
+        self, seconds: float, neighbours: Sequence[int] | None = None
+    ) -> "dist.ProcessGroupGloo":
         store = self.private_store()
-        return private_gloo_group(store, self.rank, self.size, seconds, self.all_gather_json)
+        return private_gloo_group(
+            store, self.rank, self.size, seconds, self.all_gather_json, neighbours
+        )
 
     @staticmethod
     def alone(device: torch.device, timeout: float = DEFAULT_TIMEOUT) -> "Peers":
@@ -199,7 +200,8 @@ class Peers:
         """Collective. Lost ranks are noticed for as long as the caller keeps the result."""
         channel = self._waiter.channel
         if self._device.type == "cuda":
-            communicator = _C.nccl_communicator(native_device, self.native())
+            options = torch_compat.nccl_config_of(self.group) if self.group else b""
+            communicator = _C.nccl_communicator(native_device, self.native(), options)
             if channel:
                 channel.watch(communicator, native_device)
             return communicator

@@ -2,12 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from fastdp import torch_compat
 from fastdp.errors import DeadlineError, TrainingError
 
 _CHECK_SECONDS = 0.5
@@ -33,9 +36,14 @@ def own_connection(store: dist.Store) -> dist.Store:
 
 
 def private_gloo_group(
-    store: dist.Store, rank: int, size: int, seconds: float, all_gather: Callable[[str], list[str]]
+    store: dist.Store,
+    rank: int,
+    size: int,
+    seconds: float,
+    all_gather: Callable[[str], list[str]],
+    neighbours: Sequence[int] | None = None,
 ) -> "dist.ProcessGroupGloo":
-    """Collective.
+    """Collective. With `neighbours` it connects only to those, and must be used for no other rank.
 
     `new_group` would not do, because even the ranks outside the group would have to call it. Gloo's
     constructor cannot be interrupted, and does not notice that another rank has failed. So it runs
@@ -46,7 +54,11 @@ def private_gloo_group(
 
     def connect() -> None:
         try:
-            group.set_result(dist.ProcessGroupGloo(own_connection(store), rank, size, timeout))
+            options = timeout if neighbours is None else torch_compat.lazy_gloo_options(timeout)
+            gloo = dist.ProcessGroupGloo(own_connection(store), rank, size, options)
+            for neighbour in neighbours or ():
+                _greet(gloo, neighbour)
+            group.set_result(gloo)
         except Exception as error:
             group.set_exception(error)
 
@@ -62,6 +74,13 @@ def private_gloo_group(
         if set(states) == {_CONNECTED}:
             return group.result()
         _raise_for_failure(states, seconds)
+
+
+def _greet(gloo: Any, other: int) -> None:
+    """The first use of a connection makes it, and blocks until the other rank uses it too."""
+    ours, theirs = torch.zeros(2, 1, device="cpu")
+    for work in (gloo.recv([theirs], other, 0), gloo.send([ours], other, 0)):
+        work.wait()
 
 
 def _raise_for_failure(states: list[str], seconds: float) -> None:

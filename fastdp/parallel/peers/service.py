@@ -10,8 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from fastdp.errors import DeadlineError, InputError, TrainingError
-from fastdp.parallel.peers.side_channel import LOG_SECONDS, Provider, SideChannel, log, pause_since
+from fastdp.parallel.peers.side_channel import (
+    LOG_SECONDS,
+    Answer,
+    Provider,
+    SideChannel,
+    log,
+    pause_since,
+)
 from fastdp.parallel.peers.status import note_waiting
+from fastdp.parallel.peers.tree import nearest
 
 
 def listed(ranks: Iterable[int]) -> str:
@@ -58,15 +66,15 @@ class Service:
             time.sleep(pause_since(start))
             note_waiting()
             for owner, answer in (answers := inquiry.answers).items():
-                if answer.is_gone or answer.error:
-                    raise self._failed(owner, answer.error)
+                if answer.gone is not None or answer.error:
+                    raise self._failed(owner, answer)
                 if answer.tensors is not None:
                     results[owner] = answer.tensors
                     pending.pop(owner, None)
             if not pending:
                 return {owner: results[owner] for owner in requests}
             waited = time.monotonic() - start
-            awaited = f"{listed(pending)} to send its {self._what}"
+            awaited = f"{listed(nearest(channel.rank, pending))} to send its {self._what}"
             if waited >= channel.timeout:
                 raise DeadlineError(
                     f"rank {channel.rank} gave up after {channel.timeout:g} s of waiting for "
@@ -77,9 +85,14 @@ class Service:
             if pending.keys() <= answers.keys():  # all of them have said "not yet"
                 inquiry = channel.ask(dict(pending), self._number)
 
-    def _failed(self, owner: int, error: str) -> TrainingError:
-        if error:
-            return TrainingError(f"rank {owner} could not read its {self._what}: {error}")
+    def _failed(self, owner: int, answer: Answer) -> TrainingError:
+        if answer.error:
+            return TrainingError(f"rank {owner} could not read its {self._what}: {answer.error}")
+        if answer.gone != owner:
+            return TrainingError(
+                f"rank {answer.gone} has exited, and rank {self._channel.rank} needs it to reach "
+                f"the {self._what} of rank {owner}. See that rank's output."
+            )
         return TrainingError(
             f"rank {owner} has exited, and its {self._what} with it, so rank {self._channel.rank} "
             "cannot read that. See that rank's output."

@@ -1,13 +1,17 @@
 """A thread on each rank that answers the other ranks, whatever the script is doing.
 
-It has a Gloo group of its own. The system closes that group's sockets however a process ends, so a
-closed connection proves that a rank has gone, which silence does not. The messages are:
+It has a Gloo group of its own, connected as a tree. The system closes that group's sockets however
+a process ends, so a closed connection proves that a rank has gone, which silence does not. Nothing
+is sent while training goes well. Two messages are for one rank, and the rest are news for all:
 
-    ask      A request for a rank's status, or to one of its services.
+    ask      A request to one of a rank's services.
     answer   The reply, with tensors or the reason why there are none.
+    survey   The sender wants every rank's status.
+    status   The sender's. One serves all the ranks that have asked lately.
     closed   The sender will ask that service nothing more.
     left     The sender has dropped that NCCL communicator, and its GPU has sent all that it will.
     failed   The sender cannot go on training, with the reason.
+    gone     The sender's connection to that rank has closed.
 
 Only the thread touches the group. Other threads hand it calls through a SimpleQueue, which takes no
 lock that a signal handler or a finalizer could find held.
@@ -33,8 +37,9 @@ from torch import Tensor
 
 from fastdp import _C
 from fastdp.parallel.peers.lifetime import keep_forever, spare_in_forks
-from fastdp.parallel.peers.mailbox import Mailbox, Message
+from fastdp.parallel.peers.mailbox import Message
 from fastdp.parallel.peers.status import Progress, Status, note_waiting
+from fastdp.parallel.peers.tree import Tree, nearest, path
 
 log = logging.getLogger("fastdp")
 
@@ -42,7 +47,8 @@ Provider = Callable[[Any], Sequence[Tensor] | None]
 
 LOG_SECONDS = 30
 _THREAD_NAME = "fastdp-peers"
-_STATUS_SECONDS = 0.8  # after which a rank counts as silent
+_STATUS_SECONDS = 0.8  # after which a neighbour counts as silent
+_BETWEEN_STATUSES_SECONDS = 0.1
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 _PROBE_SECONDS = 0.5
 _EXIT_POLL_SECONDS = 0.25
@@ -61,31 +67,26 @@ def pause_since(start: float) -> float:
 class Answer(NamedTuple):
     """With every field empty, it means "not yet"."""
 
-    status: Sequence[Any] | None = None
     tensors: list[Tensor] | None = None
     error: str = ""
-    is_gone: bool = False
+    gone: int | None = None  # the rank that was asked, or one on the way to it
 
 
 class Inquiry:
     """The answers to one round of requests. They come in for as long as the caller keeps it."""
 
     def __init__(self) -> None:
-        self.started = time.monotonic()
         self.answers: dict[int, Answer] = {}  # replaced whole, so any thread may walk it
-
-    def statuses(self) -> dict[int, Status]:
-        return {rank: Status(*a.status) for rank, a in self.answers.items() if a.status}
 
 
 @dataclass
 class _Offer:
-    provider: Provider
+    provider: Provider | None  # None on a rank that only passes the requests on
     askers: set[int]  # the ranks that have yet to close the service
 
 
 class SideChannel:
-    """It runs while it has `users`, a GPU to watch, or a provider that some rank may still ask."""
+    """It runs while it has `users`, a GPU to watch, or a service that may still need it."""
 
     def __init__(self, gloo: Any, progress: Progress, device: torch.device, timeout: float):
         self.rank: int = gloo.rank()
@@ -94,7 +95,10 @@ class SideChannel:
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self.failure: tuple[int, str] | None = None  # the first rank to fail, and why
         self.progress = progress
-        self._mailboxes = {other: Mailbox(gloo, other) for other in self.others}
+        self._tree = Tree(gloo)
+        self._first_gone: int | None = None  # those that go later may only have noticed that
+        self._statuses: dict[int, tuple[float, Status]] = {}  # with the time of their arrival
+        self._is_status_wanted, self._last_status = False, 0.0
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._numbers = itertools.count()
         # By the number of a request, the rank that was asked and who waits for it.
@@ -107,7 +111,7 @@ class SideChannel:
         self._left: dict[int, int] = {}
         # The script's streams may be stuck behind a collective that waits for the rank that asks.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._last_message = self._last_probe = time.monotonic()
+        self._last_probe = time.monotonic()
         self._script_ended: float | None = None
         self._stopping = False
 
@@ -124,20 +128,36 @@ class SideChannel:
 
     # For any thread
 
-    def ask(self, requests: dict[int, Any], service: int | None = None) -> Inquiry:
-        """Without a service, asks these ranks for their status."""
+    def ask(self, requests: dict[int, Any], service: int) -> Inquiry:
         inquiry = Inquiry()
         self._calls.put(functools.partial(self._ask, weakref.ref(inquiry), requests, service))
         return inquiry
 
-    def survey(self) -> Inquiry:
-        """Waits briefly for every other rank's status."""
-        inquiry = self.ask(dict.fromkeys(self.others))
-        deadline = inquiry.started + _STATUS_SECONDS
-        while len(inquiry.answers) < len(self.others) and time.monotonic() < deadline:
+    def ask_for_statuses(self) -> float:
+        """Returns the time, for `statuses_since`."""
+        now = time.monotonic()
+        self._calls.put(functools.partial(self._tree.publish, {"survey": None}))
+        return now
+
+    def statuses_since(self, start: float) -> dict[int, Status]:
+        return {rank: s for rank, (arrival, s) in self._statuses.copy().items() if arrival >= start}
+
+    def survey(self) -> tuple[dict[int, Status], set[int]]:
+        """Waits briefly for the other ranks' statuses. Also returns the ranks that gave none.
+
+        Those behind such a rank could not be asked, and are in neither.
+        """
+        start = self.ask_for_statuses()
+        steps = max(len(path(self.rank, rank)) for rank in self.others)
+        deadline = start + _STATUS_SECONDS + 2 * (steps - 1) * _LONGEST_PAUSE  # there and back
+        while True:
+            statuses = self.statuses_since(start)
+            gone = self._tree.gone.copy()
+            silent = nearest(self.rank, set(self.others) - statuses.keys() | gone)
+            if silent <= gone or time.monotonic() >= deadline:
+                return statuses, silent
             note_waiting()
-            time.sleep(pause_since(inquiry.started))
-        return inquiry
+            time.sleep(pause_since(start))
 
     def announce_failure(self, reason: str) -> None:
         self._calls.put(functools.partial(self._announce_failure, reason))
@@ -150,7 +170,7 @@ class SideChannel:
         """Returns its number. No rank may use that before every rank has made this call."""
         service = next(self._shared_numbers)
         self._open_services.add(service)
-        if provider:
+        if provider or len(self._tree.neighbours) > 1:
             self._offers[service] = _Offer(provider, {self.rank, *self.others})
         return service
 
@@ -161,76 +181,86 @@ class SideChannel:
 
     def _run(self) -> None:
         try:
+            if self._stream:  # for good: going back to the thread's first would start CUDA on GPU 0
+                torch.cuda.set_stream(self._stream)
             while not self._stopping and (self.users or self._offers or self._gpus):
                 self._poll()
             while not self._calls.empty():
                 self._calls.get()()
+            self._tree.flush()
             # The others take a second message only when they next poll.
-            time.sleep(max(0, self._last_message + 2 * _LONGEST_PAUSE - time.monotonic()))
+            time.sleep(max(0, self._tree.last_used + 2 * _LONGEST_PAUSE - time.monotonic()))
         finally:
             if self._stopping:  # a GPU may have yet to send its last step, so we have not gone
-                keep_forever(self._mailboxes)
+                keep_forever(self._tree)
             else:
-                for mailbox in self._mailboxes.values():
-                    mailbox.close()
+                self._tree.close()
             _running.discard(self)
 
     def _poll(self) -> None:
         if time.monotonic() > self._last_probe + _PROBE_SECONDS:
             self._probe()
-        for other, mailbox in self._mailboxes.items():
-            for message, tensors in mailbox.receive():
-                self._receive(other, message, tensors)
-                del tensors
-        if gone := {other for other, mailbox in self._mailboxes.items() if not mailbox.is_open}:
-            self._note_gone(gone)
-        self._check_gpus(gone)
+        for message, tensors in self._tree.receive():
+            self._receive(message, tensors)
+            del tensors
+        if self._is_status_wanted:
+            self._publish_status()
+        self._check_gpus()
+        self._tree.flush()
         with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=pause_since(self._last_message))()
+            self._next_call()()
 
-    def _send(self, rank: int, message: Message, tensors: Sequence[Tensor] = ()) -> None:
-        self._last_message = time.monotonic()
-        if rank == self.rank:
-            self._receive(rank, message, [tensor.clone() for tensor in tensors])
-        elif self._mailboxes[rank].is_open:
-            self._mailboxes[rank].send(message, tensors)
+    def _next_call(self) -> Callable[[], object]:
+        """A `get` that finds the queue's lock free takes it, and works out the time that is left.
+        If the thread was held up and none is, CPython waits for ever. So take the lock first.
+        """
+        with contextlib.suppress(queue.Empty):
+            return self._calls.get_nowait()
+        return self._calls.get(timeout=pause_since(self._tree.last_used))
 
-    def _send_to_all(self, message: Message) -> None:
-        for rank in (*self.others, self.rank):
-            self._send(rank, message)
-
-    def _receive(self, sender: int, message: Message, tensors: list[Tensor]) -> None:
-        self._last_message = time.monotonic()
+    def _receive(self, message: Message, tensors: list[Tensor]) -> None:
+        sender = message["from"]
         if "ask" in message:
             answer = self._answer(message["service"], message["request"])
-            reply = {"answer": message["ask"], "status": answer.status, "error": answer.error}
-            self._send(sender, reply | {"ready": answer.tensors is not None}, answer.tensors or ())
+            reply = {"answer": message["ask"], "ready": answer.tensors is not None}
+            self._tree.send(sender, reply | {"error": answer.error}, answer.tensors or ())
         elif "answer" in message:
-            answer = Answer(message["status"], tensors if message["ready"] else None)
-            self._deliver(message["answer"], answer._replace(error=message["error"]))
+            answer = Answer(tensors if message["ready"] else None, message["error"])
+            self._deliver(message["answer"], answer)
+        elif "survey" in message:
+            self._is_status_wanted |= sender != self.rank
+        elif "status" in message:
+            if sender != self.rank:
+                self._statuses[sender] = time.monotonic(), Status(*message["status"])
         elif "closed" in message:
             self._remove_askers(message["closed"], {sender})
         elif "left" in message:
             self._left.setdefault(message["left"], sender)
+        elif "gone" in message:
+            self._note_gone(message["gone"])
         else:
             self.failure = self.failure or (sender, message["failed"])
 
-    def _ask(
-        self, inquiry: "weakref.ref[Inquiry]", requests: dict[int, Any], service: int | None
-    ) -> None:
+    def _publish_status(self) -> None:
+        """When one rank is late all ask, and each status goes to all."""
+        if time.monotonic() > self._last_status + _BETWEEN_STATUSES_SECONDS:
+            self._is_status_wanted, self._last_status = False, time.monotonic()
+            self._tree.publish({"status": self.progress.status()})
+
+    def _ask(self, inquiry: "weakref.ref[Inquiry]", requests: dict[int, Any], service: int) -> None:
         for rank, request in requests.items():
             self._requests[number := next(self._numbers)] = rank, inquiry
-            self._send(rank, {"ask": number, "service": service, "request": request})
+            if (gone := self._tree.gone_on_the_way_to(rank)) is None:
+                self._tree.send(rank, {"ask": number, "service": service, "request": request})
+            else:
+                self._deliver(number, Answer(gone=gone))
 
-    def _answer(self, service: int | None, request: Any) -> Answer:
-        if service is None:
-            return Answer(status=self.progress.status())
-        if service not in self._offers:
+    def _answer(self, service: int, request: Any) -> Answer:
+        if not (offer := self._offers.get(service)) or not offer.provider:
             return Answer(error="it has no provider")
         try:
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-                if (tensors := self._offers[service].provider(request)) is not None:
-                    return Answer(tensors=[_sendable(tensor) for tensor in tensors])
+            if (tensors := offer.provider(request)) is not None:
+                return Answer(tensors=[_sendable(tensor) for tensor in tensors])
         except Exception as error:
             return Answer(error=repr(error))
         if self._script_ended and time.monotonic() > self._script_ended + _NOT_YET_AT_EXIT_SECONDS:
@@ -244,7 +274,7 @@ class SideChannel:
     def _close_service(self, service: int) -> None:
         if service in self._open_services:
             self._open_services.remove(service)
-            self._send_to_all({"closed": service})
+            self._tree.publish({"closed": service})
 
     def _remove_askers(self, service: int, ranks: set[int]) -> None:
         if offer := self._offers.get(service):
@@ -254,7 +284,7 @@ class SideChannel:
 
     def _announce_failure(self, reason: str) -> None:
         if self.failure is None:
-            self._send_to_all({"failed": reason})
+            self._tree.publish({"failed": reason})
 
     def _probe(self) -> None:
         """Only the ranks that something waits for, since Gloo keeps a record of each probe."""
@@ -262,27 +292,29 @@ class SideChannel:
         awaited = {rank for rank, inquiry in self._requests.values() if inquiry()}
         gpus = [gpu for _, gpu in list(self._gpus.values())]
         if any(_C.cuda_stream_state(gpu)[0] > _PROBE_SECONDS for gpu in gpus):
-            awaited.update(self.others)
-        for rank in awaited - {self.rank}:
-            self._mailboxes[rank].probe()
+            awaited.update(self._tree.neighbours)  # the others' GPUs stall too, so they do the rest
+        self._tree.probe(awaited)
 
-    def _note_gone(self, gone: set[int]) -> None:
-        for number in [number for number, (rank, _) in self._requests.items() if rank in gone]:
-            self._deliver(number, Answer(is_gone=True))
+    def _note_gone(self, gone: int) -> None:
+        if self._first_gone is None:
+            self._first_gone = gone
+        for number, (rank, _) in list(self._requests.items()):
+            if gone in path(self.rank, rank):
+                self._deliver(number, Answer(gone=gone))
         for service in list(self._offers):
-            self._remove_askers(service, gone)
+            self._remove_askers(service, self._tree.cut_off_by(gone))
 
-    def _check_gpus(self, gone: set[int]) -> None:
+    def _check_gpus(self) -> None:
         for number, (communicator, gpu) in list(self._gpus.items()):
             waited, failure = _C.cuda_stream_state(gpu)
-            lost = self._left.get(number, min(gone, default=None))
+            lost = self._left.get(number, self._first_gone)
             if failure:
                 del self._gpus[number]
                 self._announce_failure(failure)
             # Queued collectives are still good after their engine has been dropped.
             elif communicator() is None and not waited:
                 del self._gpus[number]
-                self._send_to_all({"left": number})
+                self._tree.publish({"left": number})
             elif waited > _PROBE_SECONDS and (self.failure or lost is not None):
                 rank, reason = self.failure or (lost or 0, "")
                 _C.cuda_rank_has_left(gpu, _C.rank_is_gone(rank, self.rank, reason))
@@ -316,7 +348,7 @@ class SideChannel:
         ours = self.progress.status()
         return any(
             theirs.collectives > ours.collectives or theirs.exchanges > ours.exchanges
-            for theirs in self.survey().statuses().values()
+            for theirs in self.survey()[0].values()
         )
 
     def stop(self) -> None:

@@ -11,7 +11,7 @@ from fastdp.errors import DeadlineError, TrainingError
 from fastdp.parallel.peers.gloo_thread import is_connected
 from fastdp.parallel.peers.lifetime import keep_forever
 from fastdp.parallel.peers.service import listed
-from fastdp.parallel.peers.side_channel import LOG_SECONDS, Inquiry, SideChannel, log
+from fastdp.parallel.peers.side_channel import LOG_SECONDS, SideChannel, log
 from fastdp.parallel.peers.status import note_waiting
 
 _SLICE = timedelta(seconds=0.05)  # between which Python can handle Ctrl-C
@@ -49,7 +49,7 @@ class Waiter:
         self.channel: SideChannel | None = None
         self._rank, self._others = rank, set(range(size)) - {rank}
         self._timeout, self._on_gpu = timeout, on_gpu
-        self._inquiry: Inquiry | None = None
+        self._asked: float | None = None  # when the others were last asked for their status
 
     def announce_failure(self, reason: str) -> None:
         if self.channel:
@@ -70,10 +70,10 @@ class Waiter:
         if self.channel is None or waited < _FIRST_INQUIRY_SECONDS:
             return
         # The ranks are asked again each time that the wait has doubled.
-        if self._inquiry is None or time.monotonic() - self._inquiry.started > waited / 2:
-            self._inquiry = self.channel.ask(dict.fromkeys(self._others))
+        if self._asked is None or time.monotonic() - self._asked > waited / 2:
+            self._asked = self.channel.ask_for_statuses()
         ours = self.channel.progress.status()
-        for rank, theirs in self._inquiry.statuses().items():
+        for rank, theirs in self.channel.statuses_since(self._asked).items():
             is_needed = in_shared_memory or theirs.transfers < ours.transfers
             if is_needed and theirs.inside and theirs.collectives > ours.collectives:
                 raise TrainingError(
@@ -125,8 +125,8 @@ class Waiter:
         if self.channel is None:
             late = listed(self._others) if len(self._others) == 1 else "another rank"
         else:
-            statuses = self.channel.survey().statuses()
-            late = listed(self._others - {rank for rank in statuses if statuses[rank].waiting})
+            statuses, silent = self.channel.survey()
+            late = listed(silent | {rank for rank in statuses if not statuses[rank].waiting})
         return f"{late} to reach the same call" if late else "the network"
 
     def _gave_up(self) -> DeadlineError:
@@ -134,7 +134,7 @@ class Waiter:
 
     def _lost(self, group: object, error: RuntimeError) -> Exception:
         if self.channel:
-            missing = self._others - self.channel.survey().statuses().keys()
+            _, missing = self.channel.survey()
             self._require_no_failure()
         else:
             missing = {r for r in self._others if not (self._on_gpu or is_connected(group, r))}

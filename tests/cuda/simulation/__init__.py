@@ -32,6 +32,11 @@ def nccl_launches():
     return _variable("nccl_launches").value
 
 
+def nccl_max_ctas():
+    """That option of the latest communicator, if it had one."""
+    return _variable("nccl_max_ctas").value
+
+
 def kernel_launches():
     """So far, of fastdp's own kernels."""
     return _variable("kernel_launches").value

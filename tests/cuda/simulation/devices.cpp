@@ -84,7 +84,10 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) {
+  const bool is_lacking = current_gpu == settings.gpu_without_kernels;
+  return is_lacking ? refuse(cudaErrorNoKernelImageForDevice) : cudaSuccess;
+}
 
 // fastdp's kernels come through shim.h. One of torch's has no source here, and must fail rather
 // than be skipped.

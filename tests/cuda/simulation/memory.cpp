@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <string>
@@ -39,7 +40,8 @@ struct Heap {
   std::mutex mutex;
   std::map<const char*, Allocation> allocations;
   int file = -1;
-  off_t end = 0;  // offsets are never used twice
+  std::atomic<size_t> device_bytes{0};  // that cudaMalloc has given out
+  off_t end = 0;                        // offsets are never used twice
 };
 Heap& heap = *new Heap;  // never destroyed: background threads outlive main
 
@@ -72,14 +74,21 @@ std::optional<Allocation> allocation_of(const void* address) {
   return address < found.data + found.bytes ? std::optional(found) : std::nullopt;
 }
 
+size_t capacity() { return std::min(kMemoryBytes, size_t(settings.memory_mib) << 20); }
+size_t free_bytes() {
+  return capacity() - std::min(capacity(), heap.device_bytes.load(std::memory_order_relaxed));
+}
+
 cudaError_t allocate(void** data, size_t bytes, cudaMemoryType type) {
   count_blocking_call();
   start_current_gpu();
-  if (bytes > kMemoryBytes) return refuse(cudaErrorMemoryAllocation);
+  const bool on_device = type == cudaMemoryTypeDevice;
+  if (bytes > (on_device ? free_bytes() : kMemoryBytes)) return refuse(cudaErrorMemoryAllocation);
   if (bytes == 0) return *data = nullptr, cudaSuccess;
   const std::lock_guard lock(heap.mutex);
   if (heap.file < 0) heap.file = memfd_create("simulated-gpu", MFD_CLOEXEC);
   const Allocation allocation{nullptr, bytes, heap.end, getpid(), heap.file, current_gpu, type, 0};
+  if (on_device) heap.device_bytes.fetch_add(bytes, std::memory_order_relaxed);
   heap.end += allocation.mapped_bytes();
   CHECK(ftruncate(heap.file, heap.end) == 0, std::strerror(errno));
   *data = map(allocation, heap.file);
@@ -93,7 +102,7 @@ cudaError_t allocate(void** data, size_t bytes, cudaMemoryType type) {
 extern "C" {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  return *free = *total = kMemoryBytes, cudaSuccess;
+  return *free = free_bytes(), *total = capacity(), cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
@@ -110,6 +119,9 @@ cudaError_t cudaFree(void* data) {
   const std::lock_guard lock(heap.mutex);
   const Allocation& allocation = heap.allocations.at(static_cast<char*>(data));
   CHECK(allocation.imports == 0, "memory was freed while another rank maps it");
+  if (allocation.type == cudaMemoryTypeDevice) {
+    heap.device_bytes.fetch_sub(allocation.bytes, std::memory_order_relaxed);
+  }
   // Another process that still maps it now reads zeros.
   fallocate(heap.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, allocation.offset,
             allocation.mapped_bytes());

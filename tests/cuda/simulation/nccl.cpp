@@ -131,6 +131,9 @@ Result ncclGetUniqueId(UniqueId* id) {
 Result ncclCommInitRankConfig(Comm** comm, int ranks, UniqueId id, int rank, Config* config) {
   const char* forced = getenv("NCCL_COMM_BLOCKING");
   const bool blocking = forced ? atoi(forced) : !config || config->blocking;
+  // maxCTAs follows minCTAs, which follows the part of the struct that fastdp declares.
+  totals.nccl_max_ctas =
+      config && config->size > sizeof(Config) ? reinterpret_cast<int*>(config + 1)[1] : 0;
   *comm = new Comm{std::make_shared<Endpoint>(id, ranks, rank), blocking};
   ++live_objects;
   if (!blocking) return Result::kInProgress;

@@ -31,6 +31,7 @@ extern "C" std::atomic<int>* simulation_variable(const char* name) {
       {"kernel_launches", &totals.kernel_launches},
       {"live_objects", &live_objects},
       {"nccl_launches", &totals.nccl_launches},
+      {"nccl_max_ctas", &totals.nccl_max_ctas},
       FASTDP_SIMULATION_SETTINGS(FASTDP_NAME)};
   return variables.count(name) ? variables.at(name) : nullptr;
 }

@@ -13,14 +13,16 @@
 namespace simulation {
 
 // Each starts from the environment if that has it: `lag_us` from FASTDP_SIMULATED_LAG_US.
-#define FASTDP_SIMULATION_SETTINGS(X)                                                           \
-  X(gpus, 8)                                                                                    \
-  X(threads_per_block, 4)                                                                       \
-  X(lag_us, 0)              /* queued work starts no sooner than this after it was queued */    \
-  X(gpu_refusing_ipc, -1)   /* it cannot open another's memory */                               \
-  X(gpu_with_dead_ipc, -1)  /* its mappings open, but reach nobody's memory */                  \
-  X(network_delay_us, 0)    /* of what rank 0 sends. An abort loses what is still on its way */ \
-  X(nccl_queue_depth, 1024) /* with this many unfinished, a blocking launch waits */            \
+#define FASTDP_SIMULATION_SETTINGS(X)                                                            \
+  X(gpus, 8)                                                                                     \
+  X(threads_per_block, 4)                                                                        \
+  X(lag_us, 0)               /* queued work starts no sooner than this after it was queued */    \
+  X(memory_mib, 8192)        /* that a process can get from cudaMalloc */                        \
+  X(gpu_without_kernels, -1) /* the build has no code for it */                                  \
+  X(gpu_refusing_ipc, -1)    /* it cannot open another's memory */                               \
+  X(gpu_with_dead_ipc, -1)   /* its mappings open, but reach nobody's memory */                  \
+  X(network_delay_us, 0)     /* of what rank 0 sends. An abort loses what is still on its way */ \
+  X(nccl_queue_depth, 1024)  /* with this many unfinished, a blocking launch waits */            \
   X(nccl_reports_lost_ranks, 0) /* 1 as over sockets. Over NVLink, NCCL just waits */
 
 // What a test may change, while no stream is busy.
@@ -41,6 +43,7 @@ extern thread_local int blocking_calls, launches, connections;
 // By this process so far. A group of NCCL calls is one launch.
 struct Totals {
   std::atomic<int> blocking_calls{0}, kernel_launches{0}, nccl_launches{0};
+  std::atomic<int> nccl_max_ctas{0};  // the option of the latest communicator, if it had one
 };
 extern Totals totals;
 

@@ -87,7 +87,7 @@ def test_a_rank_does_not_stay_for_ranks_that_wait_for_it(setting, then):
 
 
 def has_no_server(job):
-    peers._MAX_RANKS = {job.setting.device: 1}
+    peers._without_side_channel.add(dist.group.WORLD)
     lines = []
     logging.getLogger("fastdp").addFilter(lambda record: lines.append(record.getMessage()))
     model, optimizer = job.start(AdamW)
