@@ -5,7 +5,8 @@ python -m benchmarks.cost_model
 
 from dataclasses import dataclass
 
-GRADIENT_BYTES, UPDATE_BYTES = 4, 28  # per parameter, for fp32 AdamW
+WEIGHT_BYTES, UPDATE_BYTES = 4, 28  # per parameter, for fp32 AdamW
+CHECKSUM_PERIOD = 16
 BUCKET_BYTES = 25 << 20
 
 
@@ -29,35 +30,80 @@ JOBS = {
 }
 
 
-def exposed_seconds(job: Job) -> dict[str, float]:
-    gradients = GRADIENT_BYTES * job.parameters
-    buckets = -(-gradients // BUCKET_BYTES)
-    on_link = gradients * (1 - 1 / job.ranks) / job.link
-    half, half_in_16_bits = (time + buckets * job.latency for time in (on_link, on_link / 2))
-    update = UPDATE_BYTES * job.parameters / job.memory
-    share = update / job.ranks
+def passes(job: Job, travels_as: float = WEIGHT_BYTES) -> dict[str, float]:
+    """The bytes that each pass over a rank's memory reads and writes, for each parameter."""
+    own, copy, convert = 1 / job.ranks, 2 * WEIGHT_BYTES, WEIGHT_BYTES + travels_as
+    return {
+        "pack": convert,
+        "reduce-scatter": travels_as * (1 + own),
+        "all-gather": travels_as,
+        # Unsharded
+        "unpack": convert,
+        "checksum of a part": WEIGHT_BYTES / CHECKSUM_PERIOD,
+        "update": UPDATE_BYTES,
+        # Sharded
+        "keep own mean": convert * own,
+        "checksum": WEIGHT_BYTES,
+        "update own": UPDATE_BYTES * own,
+        "stage in the update": WEIGHT_BYTES * own,
+        "stage after it": copy * own,
+        "unpack weights": copy * (1 - own),
+    }
+
+
+def exposed_seconds(job: Job, travels_as: float = WEIGHT_BYTES) -> dict[str, float]:
+    """`travels_as` is the bytes of a gradient on the link. Weights always travel whole."""
+    buckets = -(-WEIGHT_BYTES * job.parameters // BUCKET_BYTES)
+
+    def memory(*names: str, size: float = travels_as) -> float:
+        return sum(passes(job, size)[name] for name in names) * job.parameters / job.memory
+
+    def half(name: str, size: float) -> float:
+        """A collective reads and writes while the link runs, so the slower sets its pace."""
+        on_link = size * job.parameters * (1 - 1 / job.ranks) / job.link
+        return max(on_link, memory(name, size=size)) + buckets * job.latency
 
     def left_of(seconds: float, under: float = job.backward) -> float:
         """One bucket's share of a pass runs alone, and one bucket's share of the traffic does."""
         return max(seconds - under * (1 - 1 / buckets), seconds / buckets)
 
-    gather = left_of(share + half, under=job.backward / 2)
+    allreduce = half("reduce-scatter", travels_as) + half("all-gather", travels_as)
+    # The script's stream packs, and afterwards unpacks each bucket while the later ones travel.
+    pack, unpack = memory("pack"), memory("unpack")
+
+    def unsharded(checks: float) -> float:
+        late = left_of(allreduce + checks, under=job.backward + pack)
+        return pack + max(late + unpack / buckets, unpack) + memory("update")
+
+    # Under sharding the side stream does all of these, one after another.
+    scatter = half("reduce-scatter", travels_as) + memory("pack", "keep own mean")
+    update = memory("checksum", "update own")
+    gather = half("all-gather", WEIGHT_BYTES) + memory("unpack weights")
+    step = update + memory("stage in the update") + gather
+    late_gather = left_of(memory("stage after it") + gather, under=job.backward / 2)
     return {
-        "DDP, unsharded": left_of(2 * half) + update,
-        "sharded, none": 2 * half + share,
-        "sharded, reduce": left_of(half) + share + half,
-        "sharded, forward": left_of(half) + gather,
-        "sharded, update": left_of(2 * half + share),
-        "unsharded, 16-bit": left_of(2 * half_in_16_bits) + update,
-        "forward, 16-bit": left_of(half_in_16_bits) + gather,
+        "DDP": unsharded(0),
+        "unsharded": unsharded(memory("checksum of a part")),
+        "sharded, none": scatter + step,
+        "sharded, reduce": left_of(scatter) + step,
+        "sharded, forward": left_of(scatter) + update + late_gather,
+        "sharded, update": left_of(scatter + step),
     }
 
 
-def main() -> None:
-    rows = {name: exposed_seconds(job) for name, job in JOBS.items()}
-    print(f"{'exposed ms a step':28}", *(f"{kind:>17}" for kind in next(iter(rows.values()))))
+def print_table(title: str, rows: dict[str, dict[str, float]], scale: float) -> None:
+    print(f"{title:28}", *(f"{column:>17}" for column in next(iter(rows.values()))))
     for name, row in rows.items():
-        print(f"{name:28}", *(f"{1e3 * seconds:17.1f}" for seconds in row.values()))
+        print(f"{name:28}", *(f"{scale * value:17.1f}" for value in row.values()))
+    print()
+
+
+def main() -> None:
+    for title, size in (("exposed ms a step", WEIGHT_BYTES), ("with 16-bit gradients", 2)):
+        print_table(title, {name: exposed_seconds(job, size) for name, job in JOBS.items()}, 1e3)
+    by_ranks = {f"{job.ranks} ranks": passes(job) for job in JOBS.values()}
+    rows = {name: {w: row[name] for w, row in by_ranks.items()} for name in passes(CHECK)}
+    print_table("bytes a parameter", rows, 1)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +84,11 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
     return [
         Stage("build", 90, build, {"FASTDP_CUDA": "1"}),
         Stage("kernels", 20, [[native, "kernels"]]),
-        Stage("core", 145, [core]),
+        Stage("core", 125, [core]),
+        benchmark("loops", 40, "loops"),
+        benchmark("graphs", 50, "loops", "reduce-overhead"),
         benchmark("timing", 35, "update_kernel"),
-        benchmark("host", 30, "host_time"),
-        benchmark("nccl-modes", 50, "host_time", "--ranks", "2"),
+        benchmark("host", 25, "host_time"),
         Stage(
             "virtual-ranks",
             25,
@@ -95,14 +96,15 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
             # Streams that shared a hardware queue would wait behind each other's spinning kernels.
             {"CUDA_DEVICE_MAX_CONNECTIONS": "32"},
         ),
-        Stage("one-rank", 40, [one_rank]),
+        Stage("one-rank", 30, [one_rank]),
         # Only the kernels: the sanitizer runs one at a time, so ranks would never meet.
         Stage(
             "sanitizer",
-            25,
+            20,
             [[*sanitizer, tool, native, "kernels"] for tool in ("memcheck", "racecheck")],
             {"FASTDP_TEST_SMALL": "1"},
         ),
+        replace(benchmark("nccl-modes", 50, "host_time", "--ranks", "2"), by_default=False),
         Stage("bandwidth", 200, bandwidth, by_default=False),
         # Needs two GPUs or more. It is the measurement that the cost model's projection awaits.
         Stage("schedules", BUDGET_SECONDS, [tune], by_default=False),
@@ -175,6 +177,15 @@ def summary(name: str, result: dict[str, Any]) -> list[str]:
     figures = result.get("figures")
     if not figures:
         return [f"{number} {word}" for word, number in result.get("tests", {}).items()]
+    if "loops" in figures:
+        return [
+            f"{loop}: "
+            + " / ".join(
+                f"{row['fastdp'][what]:,.1f} {what} (DDP {theirs:,.1f})"
+                for what, theirs in row["DDP"].items()
+            )
+            for loop, row in figures["loops"].items()
+        ]
     if name == "timing":
         return [
             f"{model} {row['share_of_copy']:.0%} of a copy and "
