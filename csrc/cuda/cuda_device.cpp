@@ -196,6 +196,11 @@ void CudaDevice::transcode(const CodecBatch& batch) {
   launch_transcode(queue_, batch);
 }
 
+void CudaDevice::write_keys(const KeysTask& task) {
+  const OnGpu on(gpu());
+  launch_keys(queue_, task);
+}
+
 void CudaDevice::compare(const Board& board, int64_t words, const Explain& explain) {
   const OnGpu on(gpu());
   launch_compare(queue_, board, words, watchdog_->remember(explain));

@@ -39,6 +39,7 @@ class CudaDevice final : public Device {
   void count(const std::vector<CountTask>& tasks) override;
   void update(const UpdateBatch& batch) override;
   void transcode(const CodecBatch& batch) override;
+  void write_keys(const KeysTask& task) override;
   void compare(const Board& board, int64_t words, const Explain& explain) override;
   void find_difference(const Board& board, int64_t words, Finding* finding) override;
 

@@ -1,5 +1,7 @@
 // Collectives through a communicator of our own, on the device's side stream.
+#include <algorithm>
 #include <future>
+#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -16,8 +18,9 @@ using nccl::api;
 using nccl::Comm;
 using nccl::Result;
 
-// Per rank. Reports and buffers come in any size, so they are warmed up at a small and a large one.
-constexpr int64_t kLargeReportBytes = 64 << 10;
+// Reports and buffers come in any size, so they are warmed up at a small, a middling and a large
+// one.
+constexpr int64_t kProbeBytes[] = {1 << 10, 32 << 10, 1 << 20};
 
 nccl::Type type_of(DType dtype) {
   if (dtype == DType::kBFloat16) return nccl::Type::kBFloat16;
@@ -37,6 +40,18 @@ nccl::UniqueId share_unique_id(const Group& group) {
   group.require_none(problem);
   group.all_gather({id.bytes, sizeof id.bytes})[0].copy(id.bytes, sizeof id.bytes);
   return id;
+}
+
+// The struct starts with its own size and version, so fields that we do not know pass through.
+std::string config_from(std::string options) {
+  nccl::Config start;
+  options.copy(reinterpret_cast<char*>(&start), sizeof start);
+  options.resize(std::max(options.size(), sizeof start));
+  if (start.magic != nccl::Config().magic || start.size != options.size()) {
+    throw InputError("the process group's NCCL options are not an ncclConfig_t");
+  }
+  start.blocking = !number_from_environment("FASTDP_NCCL_NONBLOCKING", 0, 0);
+  return options.replace(0, sizeof start, reinterpret_cast<const char*>(&start), sizeof start);
 }
 
 // By default the communicator is a blocking one, like torch's, since the other kind starts a thread
@@ -61,23 +76,24 @@ class NcclCommunicator final : public Communicator {
   }
 
   // Collective.
-  void connect() {
-    nccl::Config config;
-    config.blocking = !number_from_environment("FASTDP_NCCL_NONBLOCKING", 0, 0);
+  void connect(const std::string& options) {
+    const std::string config = config_from(options);
     // Before the ranks meet: one that is out of memory then leaves nobody inside NCCL.
-    const Buffer probe = device_->allocate(group_.size * kLargeReportBytes);
+    const Buffer probe = device_->allocate(round_up(*std::rbegin(kProbeBytes), group_.size));
     const nccl::UniqueId id = share_unique_id(group_);
     device_->watchdog()->watch(connection_);
     const auto open = [connection = connection_, id, config, size = group_.size,
                        rank = group_.rank] { return connection->open(id, size, rank, config); };
     settle("ncclCommInitRankConfig", with_deadline("ncclCommInitRankConfig", open));
-    for (const Buffer& reports : {probe.slice(0, group_.size * kAlignment), probe}) {
-      all_gather(reports);
-      launch_with_deadline();
-      broadcast(reports);
-      launch_with_deadline();
+    std::vector<Transfer> transfers;
+    for (const int64_t bytes : kProbeBytes) {
+      for (const auto kind : {Collective::kMaximum, Collective::kTotal, Collective::kBroadcast}) {
+        transfers.push_back({kind, DType::kByte, probe.slice(0, bytes)});
+      }
+      transfers.push_back(
+          {Collective::kAllGather, DType::kByte, probe.slice(0, round_up(bytes, group_.size))});
     }
-    device_->finish();
+    warm_up(transfers);
   }
 
   // NCCL chooses its algorithm by the collective, the type and the size.
@@ -88,6 +104,14 @@ class NcclCommunicator final : public Communicator {
       wait_for(number);
     }
     device_->finish();
+  }
+
+  void maximum(const Buffer& data) override {
+    fold(data, nccl::Type::kInt64, nccl::Reduction::kMax);
+  }
+
+  void total(const Buffer& data) override {
+    fold(data, nccl::Type::kFloat64, nccl::Reduction::kSum);
   }
 
   void reduce_scatter(const Buffer& data, DType dtype) override {
@@ -148,6 +172,13 @@ class NcclCommunicator final : public Communicator {
     deferred_.push_back(std::move(call));
   }
 
+  void fold(const Buffer& words, nccl::Type type, nccl::Reduction reduction) {
+    defer("ncclAllReduce", [=](Comm* comm, cudaStream_t stream) {
+      return api().AllReduce(words.at(0), words.at(0), words.bytes / sizeof(uint64_t), type,
+                             reduction, comm, stream);
+    });
+  }
+
   template <class Run>
   void launch(Run run) {
     const OnGpu on(device_->gpu());
@@ -198,9 +229,10 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::shared_ptr<Communicator> make_nccl_communicator(std::shared_ptr<Device> device,
-                                                     const Group& group) {
+                                                     const Group& group,
+                                                     const std::string& options) {
   const auto communicator = std::make_shared<NcclCommunicator>(CudaDevice::from(device), group);
-  communicator->connect();
+  communicator->connect(options);
   return communicator;
 }
 

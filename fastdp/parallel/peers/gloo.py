@@ -68,6 +68,12 @@ class GlooCommunicator:
 
         return thread.submit(finish)
 
+    def maximum(self, data: _C.Buffer) -> None:
+        self._start(self._gloo.allreduce([bytes_of(data).view(torch.int64)], dist.ReduceOp.MAX))
+
+    def total(self, data: _C.Buffer) -> None:
+        self._start(self._gloo.allreduce([bytes_of(data).view(torch.float64)]))
+
     def reduce_scatter(self, data: _C.Buffer, dtype: _C.DType) -> None:
         sent = self._parts(bytes_of(data).view(TORCH_DTYPES[dtype]))
         ours = sent[self._rank]
