@@ -5,7 +5,7 @@ set(FASTDP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if
 option(FASTDP_PYTHON "Build the Python extension" ON)
 option(FASTDP_TESTS "Build the native tests" OFF)
 option(FASTDP_SIMULATED "Build the extension for tests/cuda/simulate, and not for a GPU" OFF)
-option(FASTDP_BENCHMARKS "Build bench_update and bench_step" ON)
+option(FASTDP_BENCHMARKS "Build the programs in benchmarks/native" ON)
 option(FASTDP_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

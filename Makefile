@@ -81,6 +81,7 @@ bench: .venv/has-all
 	$(BIN)/cmake -S . -B build/bench -GNinja -DFASTDP_PYTHON=OFF
 	$(BIN)/cmake --build build/bench
 	build/bench/bench_update
+	build/bench/bench_codec
 	build/bench/bench_step --max-kib 262144
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.speed --transport gloo mlp transformer many-small resnet18

@@ -62,14 +62,15 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
     build = [
         [sys.executable, "setup.py", "build_ext", "--inplace"],
         ["cmake", "-S", ".", "-B", str(BUILD), *cmake],
-        ["cmake", "--build", str(BUILD), "--target", "cuda_on_gpu", target],
+        ["cmake", "--build", str(BUILD), "--target", "cuda_on_gpu", target, "bench_codec"],
     ]
     bench = [*python, "-m", "fastdp", "bench", "--against", "ddp", "--gpus", "0", "--model"]
     tune = [*python, "-m", "fastdp", "bench", "--tune", "--gpus", "all", "--steps", "10"]
     tune += ["--model", "many-small" if rehearse else "gpt2"]
+    on_device = ["--rounds", "1"] if rehearse else ["--gpu", "0"]
     bandwidth = [
         ["cmake", "--build", str(BUILD), "--target", "bench_update"],
-        [str(BUILD / "bench_update"), *(["--rounds", "1"] if rehearse else ["--gpu", "0"])],
+        [str(BUILD / "bench_update"), *on_device],
         [*bench, *(["many-small", "--steps", "1"] if rehearse else ["resnet18"])],
     ]
 
@@ -84,10 +85,11 @@ def stages(python: list[str], rehearse: bool, out: Path) -> list[Stage]:
     return [
         Stage("build", 90, build, {"FASTDP_CUDA": "1"}),
         Stage("kernels", 20, [[native, "kernels"]]),
-        Stage("core", 125, [core]),
+        Stage("core", 120, [core]),
         benchmark("loops", 40, "loops"),
         benchmark("graphs", 50, "loops", "reduce-overhead"),
         benchmark("timing", 35, "update_kernel"),
+        Stage("codec", 5, [[str(BUILD / "bench_codec"), *on_device]]),
         benchmark("host", 25, "host_time"),
         Stage(
             "virtual-ranks",

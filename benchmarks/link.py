@@ -35,7 +35,7 @@ TARGETS = {
 }
 EXACT = "fastdp", "fastdp, forward"
 MODELLED: dict[str, dict[str, Any]] = {
-    "DDP, unsharded": {},
+    "unsharded": {},
     **{
         f"sharded, {overlap}": {"shard": True, "overlap": overlap}
         for overlap in ("none", "reduce", "forward", "update")

@@ -33,8 +33,17 @@ constexpr NamedRule kRules[] = {
     {"Caffe AdaDelta", Rule::kCaffeAdaDelta},
     {"Caffe Adam", Rule::kCaffeAdam},
 };
-constexpr std::pair<const char*, DType> kDTypes[] = {
-    {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}};
+
+struct Storage {
+  const char* name;
+  DType dtype;
+  bool has_master;
+};
+
+constexpr Storage kStorages[] = {{"fp32", DType::kFloat32, false},
+                                 {"bf16", DType::kBFloat16, false},
+                                 {"bf16, masters", DType::kBFloat16, true},
+                                 {"fp16, masters", DType::kFloat16, true}};
 
 constexpr int64_t kBlock = 32;  // elements: whole cache lines of every type
 
@@ -86,15 +95,13 @@ void run(const Options& options) {
   fill(*device, source, 0);
   volatile uint32_t zero = 0;
 
-  std::printf("%s, %ld elements, median of %d; bf16 and fp16 have fp32 masters\n",
-              name_of(gpu).c_str(), count, rounds);
-  std::printf("%-16s%6s%10s%10s%12s%17s\n", "rule", "dtype", "ms", "GB/s", "of a copy",
+  std::printf("%s, %ld elements, median of %d\n", name_of(gpu).c_str(), count, rounds);
+  std::printf("%-16s%14s%10s%10s%12s%17s\n", "rule", "dtype", "ms", "GB/s", "of a copy",
               gpu < 0 ? "of a plain loop" : "");
   for (const NamedRule& named : kRules) {
-    for (const auto& [dtype_name, dtype] : kDTypes) {
+    for (const auto& [dtype_name, dtype, has_master] : kStorages) {
       Hyper hyper{named.rule, 1e-4, 0.01, named.momentum, 0.999, 0, 1e-8};
       hyper.amsgrad = named.amsgrad;
-      const bool has_master = dtype != DType::kFloat32;
       UpdateTask task{gradient.at(0), weight.at(0), nullptr, {}, count, hyper.scalars(2)};
       std::vector<Array> arrays{{task.weight, size_of(dtype)}};
       fill(*device, weight, 1);
@@ -104,7 +111,7 @@ void run(const Options& options) {
       }
       for (int k = 0; k < hyper.states(); ++k) {
         fill(*device, states[k], 2);
-        arrays.push_back({task.state[k] = states[k].at(0), 4});
+        arrays.push_back({task.state[k] = states[k].at(0), has_master ? 4 : size_of(dtype)});
       }
       const Array input{gradient.at(0), size_of(dtype)};
       double bytes = count * input.size;
@@ -116,7 +123,7 @@ void run(const Options& options) {
       if (gpu < 0) jobs.push_back([&] { plain_loop(input, arrays, count, zero); });
       const std::vector<Timing> timings = time_in_turns(*device, jobs, rounds, gpu < 0 ? 1 : 20);
       const double seconds = timings[0].median, copy_rate = 2 * sink.bytes / timings[1].median;
-      std::printf("%-16s%6s%10.3f%10.1f%11.0f%%", named.name, dtype_name, 1e3 * seconds,
+      std::printf("%-16s%14s%10.3f%10.1f%11.0f%%", named.name, dtype_name, 1e3 * seconds,
                   bytes / seconds / 1e9, 100 * bytes / seconds / copy_rate);
       if (gpu < 0) std::printf("%16.0f%%", 100 * timings[2].median / seconds);
       std::printf("\n");
@@ -129,10 +136,6 @@ void run(const Options& options) {
 
 int main(int argc, char** argv) {
   using namespace fastdp::bench;
-  // Arrays that lie a large power of two apart evict each other from some CPUs' first cache.
-  const Options options = parse(argc, argv,
-                                {{"--elements", {26'000'000, kBlock, "in each array"}},
-                                 {"--gpu", {-1, -1, "which GPU, or -1 for one CPU thread"}},
-                                 {"--rounds", {21, 1, "timed turns"}}});
+  const Options options = parse(argc, argv, kernel_options(kBlock));
   return report_errors([&] { run(options); });
 }

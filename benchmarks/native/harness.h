@@ -46,6 +46,13 @@ inline Options parse(int argc, char** argv, Options options) {
   return options;
 }
 
+// Arrays that lie a large power of two apart evict each other from some CPUs' first cache.
+inline Options kernel_options(int64_t least_elements) {
+  return {{"--elements", {26'000'000, least_elements, "in each array"}},
+          {"--gpu", {-1, -1, "which GPU, or -1 for one CPU thread"}},
+          {"--rounds", {21, 1, "timed turns"}}};
+}
+
 template <class Body>
 int report_errors(Body body) {
   try {

@@ -73,7 +73,7 @@ void bind_engine(py::module_& module) {
             self.finish_backward(stream);
           },
           WithoutGil())
-      .def("try_send_all", &Engine::try_send_all, WithoutGil())
+      .def("try_send_all", &Engine::try_send_all, "stream"_a, WithoutGil())
       .def(
           "lead", [](const Engine& self, Stream stream) { self.device().lead(stream); },
           WithoutGil())

@@ -61,8 +61,12 @@ Group make_group(int rank, int size, double timeout,
     py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
-  return {rank,           size,          Seconds(timeout),  gather_bytes,
-          std::move(log), check_signals, std::move(on_wait)};
+  const auto empty_cache = [] {
+    py::gil_scoped_acquire gil;
+    py::module_::import("torch.cuda").attr("empty_cache")();
+  };
+  return {rank,           size,          Seconds(timeout),   gather_bytes,
+          std::move(log), check_signals, std::move(on_wait), empty_cache};
 }
 
 // torch knows nothing of our stream, and would reuse the tensor's memory at once. The caller may be

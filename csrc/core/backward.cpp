@@ -71,12 +71,16 @@ void Engine::mark_ready(int parameter, Gradient kind, char* gradient, Stream str
   });
 }
 
-bool Engine::try_send_all() {
+bool Engine::try_send_all(Stream stream) {
   return guarded(true, [&] {
     const Reduction& reduction = *reduction_;
     const bool are_full = reduction.ready == static_cast<int>(bucketed_.size());
     if (reduction.overlap != Overlap::kReduce || !are_full) return false;
+    note_stream(stream);  // which may be another model's, and allocates the room for any mean
     while (reduction.sent < static_cast<int>(order_.size())) send_next();
+    // A host posts an encoded bucket's second half only when its first has arrived, and another
+    // model's transfers must not come between them.
+    if (!device_->asynchronous() && plan_->has_encoded()) transport_->wait();
     return true;
   });
 }

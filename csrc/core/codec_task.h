@@ -100,16 +100,13 @@ FASTDP_INLINE void transcode_block(const CodecTask& task, uint32_t key, int64_t 
   const int64_t offset = block * kBlockCount * sizeof(T);
   typename Codec::Values values, other;
   typename Codec::Codes codes;
-  const auto add_other = [&]() FASTDP_INLINE_LAMBDA {
-    Codec::for_each([&](int row, int v) FASTDP_INLINE_LAMBDA { values[row][v] += other[row][v]; });
-  };
 
   if constexpr (kForm == CodecForm::kEncode) {
     if (task.plain) {
       Worker::template load<T>(task.plain + offset, count, values);
       for (int term = 1; term < task.terms; ++term) {
         Worker::template load<T>(task.plain + term * task.stride + offset, count, other);
-        add_other();
+        Codec::add(other, values);
       }
     } else {
       Codec::for_each([&](int row, int v)
@@ -131,7 +128,7 @@ FASTDP_INLINE void transcode_block(const CodecTask& task, uint32_t key, int64_t 
     decode(0, values);
     for (int term = 1; term < task.terms; ++term) {
       decode(term, other);
-      add_other();
+      Codec::add(other, values);
     }
   }
 

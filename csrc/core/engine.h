@@ -68,7 +68,7 @@ class Engine {
   Packing packing_of(int parameter) const;
   // Sends the last bucket now, if buckets leave early and all are full. Returns whether all have
   // left.
-  bool try_send_all();
+  bool try_send_all(Stream stream);
   // Sends the remaining buckets. Returns the parameters that only other ranks had a gradient for.
   std::vector<int> finish_backward(Stream stream);
 

@@ -22,6 +22,8 @@ struct Group {
   std::function<void()> check_signals = [] {};
   // Called with the length of a wait so far. Throws if it can tell that the wait will never end.
   std::function<void(double)> on_wait = [](double) {};
+  // Gives the GPU memory that the caller's allocator holds unused back to the driver.
+  std::function<void()> release_cached_memory = [] {};
 
   // Collective. If any rank passes a problem, all throw an UnavailableError that quotes it.
   void require_none(const std::string& problem) const;

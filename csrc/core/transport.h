@@ -61,8 +61,9 @@ class Transport {
   virtual const Buffer* averages() const { return nullptr; }
   // Writes a parameter's mean from that arena, if its bucket is encoded.
   virtual void decode_average(const Bucket&, int /*parameter*/, char* /*to*/) {}
-  // Whether `reduce`, given no operands, adds up a plain replicated bucket as it lies in that arena.
-  // The caller then packs the gradients, divided by the number of ranks, and unpacks their means.
+  // Whether `reduce`, given no operands, adds up a plain replicated bucket as it lies in that
+  // arena. The caller then packs the gradients, divided by the number of ranks, and unpacks their
+  // means.
   virtual bool adds_in_place() const { return false; }
   virtual OneSided* one_sided() { return nullptr; }
   // Null unless some bucket is encoded.

@@ -75,7 +75,7 @@ std::shared_ptr<CudaDevice> CudaDevice::from(const std::shared_ptr<Device>& devi
 
 Buffer CudaDevice::allocate(int64_t bytes, std::function<bool()> may_free) {
   const OnGpu on(gpu());
-  const Buffer buffer = stream_->allocate(bytes, std::move(may_free));
+  const Buffer buffer = stream_->allocate(bytes, std::move(may_free), group_.release_cached_memory);
   finish();  // any stream, and any rank, may use the zeros from now on
   watchdog_->forget_unused();
   return buffer;

@@ -39,10 +39,17 @@ void SideStream::order(cudaStream_t from, cudaStream_t to) {
   require(cudaStreamWaitEvent(to, event_, 0), "cudaStreamWaitEvent");
 }
 
-Buffer SideStream::allocate(int64_t bytes, std::function<bool()> may_free) {
+Buffer SideStream::allocate(int64_t bytes, std::function<bool()> may_free,
+                            const std::function<void()>& make_room) {
   void* data = nullptr;
   const size_t size = std::max<int64_t>(bytes, 1);  // an empty buffer needs an address too
-  require(cudaMalloc(&data, size), text("cudaMalloc of ", size, " bytes").c_str());
+  cudaError_t result = cudaMalloc(&data, size);
+  if (result == cudaErrorMemoryAllocation && make_room) {
+    cudaGetLastError();  // or the next launch would report it
+    make_room();
+    result = cudaMalloc(&data, size);
+  }
+  require(result, text("cudaMalloc of ", size, " bytes").c_str());
   const auto release = [self = shared_from_this(), may_free](char* start) {
     // Nobody waits for other ranks here: they may keep their model for as long as they like.
     const bool held = may_free && !may_free();

@@ -26,7 +26,9 @@ class SideStream : public std::enable_shared_from_this<SideStream> {
   void order(cudaStream_t from, cudaStream_t to);
 
   // Device memory, to be zeroed by the stream. It is not freed until `may_free`, if given, is true.
-  Buffer allocate(int64_t bytes, std::function<bool()> may_free = nullptr);
+  // If the GPU is full, `make_room` runs before a second try.
+  Buffer allocate(int64_t bytes, std::function<bool()> may_free = nullptr,
+                  const std::function<void()>& make_room = nullptr);
   // Zeroed host memory that kernels reach at the same address.
   Buffer allocate_mapped(int64_t bytes);
 

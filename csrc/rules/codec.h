@@ -68,6 +68,10 @@ struct Codec {
     });
   }
 
+  static FASTDP_INLINE void add(const Values& term, Values& sum) {
+    for_each([&](int row, int v) FASTDP_INLINE_LAMBDA { sum[row][v] += term[row][v]; });
+  }
+
   // Calls body(row, v) for each of a worker's vectors.
   template <class Body>
   static FASTDP_INLINE void for_each(Body body) {

@@ -1,4 +1,4 @@
-"""Chooses the runs, and turns what they report into the result that docs/cli.md describes."""
+"""Chooses the runs, and turns what they report into the result that docs/compare.md has."""
 
 import math
 import statistics

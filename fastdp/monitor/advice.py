@@ -99,7 +99,7 @@ def _communication(found: Found, run: Run) -> tuple[str, str]:
     compress = engine.get("compress")
     if engine.get("transport") == "gloo" and len(hosts) == 1:
         change = 'Use shared memory: pass transport="peer" to fuse()'
-    elif engine.get("averaging"):
+    elif engine.get("averaging") and (compress or in_shared_memory):
         change = f"Average less often (every is {printable(str(engine['averaging']))})"
     elif not in_shared_memory and compress != "int4":
         fewer = ["int4"] if compress == "int8" else ["int8", "int4"]

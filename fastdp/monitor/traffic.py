@@ -34,7 +34,8 @@ def bytes_in_a_step(
     else:
         gradients, weights = fp32_bytes * share(compress) + other_bytes, whole
     if averaging:
-        averaged = elements + (state_elements if averaging.state == "average" else 0)
+        averaged = elements * (1 - encoded_share + encoded_share * share(compress))
+        averaged += state_elements if averaging.state == "average" else 0
         halves = 2 * 4 * averaged / averaging.every
     elif stats.get("shard"):
         halves = reductions * gradients + weights

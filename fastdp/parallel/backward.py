@@ -6,7 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -64,6 +64,9 @@ class NextReduction:
         self.place = self.thread = 0
         # The queued end-of-backward callback. It dies with a pass that raises.
         self._queued: Callable[[], object] = _nothing
+        # The callbacks of other models, which are to run after that one.
+        self.deferred: list[Callable[[], object]] = []
+        self._is_deferred = False
 
     def note_forward(self, outputs: Sequence[Tensor], synchronises: bool, had_unused: bool) -> None:
         self.is_put_off = not synchronises
@@ -78,6 +81,15 @@ class NextReduction:
     @property
     def is_queued(self) -> bool:
         return self._queued() is not None
+
+    @property
+    def is_deferred(self) -> bool:
+        return self._is_deferred and self.is_queued and torch_compat.in_backward()
+
+    def defer_behind(self, other: "NextReduction") -> None:
+        """From inside the callback, which then stays queued until `other` has had its own."""
+        other.deferred.append(cast(Callable[[], object], self._queued()))
+        self._is_deferred = True
 
     def is_ahead_of(self, other: "NextReduction") -> bool:
         return self.is_queued and self.place < other.place
@@ -102,4 +114,5 @@ class NextReduction:
     def unqueue(self) -> bool:
         """Returns whether the reduction was due."""
         was_due, self._queued, self.is_due = self.is_due, _nothing, False
+        self.deferred, self._is_deferred = [], False
         return was_due

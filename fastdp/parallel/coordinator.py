@@ -66,6 +66,8 @@ class Coordinator(Reducer):
 
     def _tally_engine(self) -> None:
         self.tally.engine = self.stats()
+        if self.plan and self.device.type == "cuda" and self.backend.transport == "peer":
+            self.tally.uncounted_bytes = self.plan.transport.bytes - self.plan.layout.shard_bytes
 
     def hand_over(self, reason: str) -> None:
         super().hand_over(reason)

@@ -77,7 +77,9 @@ class UnevenInputs(JoinHook):
             flag.fill_(value)  # a copy from the host would wait for the GPU
         work = dist.all_reduce(flags, group=peers.group, async_op=True)
         assert work is not None
-        needs_answer = wants_buffers or not self._divides_by_all or coordinator.options.shards
+        # Another rank may want the buffers although this one, having evaluated alone, does not.
+        has_buffers = wants_buffers or (self._syncs_buffers and coordinator.buffers is not None)
+        needs_answer = has_buffers or not self._divides_by_all or coordinator.options.shards
         if is_active and on_gpu and not needs_answer:
             work.wait()  # only the stream does
             coordinator.ask_who_has_run_out = functools.partial(self._answer, work, flags)

@@ -97,8 +97,13 @@ class Options:
                 "with averaging, every rank updates all of its own weights, so nothing can be "
                 "sharded. Leave shard out."
             )
-        if self.averaging and self.compress:
+        if self.averaging and self.compress and self.compress not in CODEC_BITS:
             raise InputError(
-                "with averaging, weights travel and gradients do not, so there is nothing to "
-                "compress. Leave one of the two out."
+                f"with averaging, no gradients travel that could be cast to {self.compress}. Pass "
+                'compress="int8" or "int4", which encode the changes of the weights.'
+            )
+        if self.averaging and self.compress and self.overlap == "update":
+            raise InputError(
+                "to compress an average, the weights are copied in a period's first step(), and "
+                'overlap="update" has changed them by then. Leave it out.'
             )

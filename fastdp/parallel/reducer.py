@@ -224,7 +224,7 @@ class Reducer:
         if self.observer:
             self.observer.before_forward()
         self._tell_other_models()
-        if plan := self.plan:
+        if (plan := self.plan) and not self._next.is_deferred:
             self._require_idle(plan)
             self._next.unqueue()
             if synchronises and self._must_replan(plan, is_in_forward=True):
@@ -300,6 +300,18 @@ class Reducer:
         return False
 
     def _end_backward(self) -> None:
+        # Only a nested pass, as under reentrant checkpointing, ends before a model that is ahead.
+        # If the ranks' graphs differ, so does the number of buckets that this model has sent.
+        ahead = self._models_ahead() if Trait.UNUSED_PARAMETERS in self.traits else []
+        if ahead and ahead[-1]._next.thread == self._next.thread:
+            self._next.defer_behind(ahead[-1]._next)
+            return
+        deferred = self._next.deferred
+        self._reduce_the_rest()
+        for end_backward in deferred:
+            end_backward()
+
+    def _reduce_the_rest(self) -> None:
         was_due, plan = self._next.unqueue(), self.plan
         if plan and was_due and not plan.engine.in_backward:
             self._begin_reduction(plan, overlaps=False)
@@ -321,7 +333,7 @@ class Reducer:
     @property
     def sends_during_backward(self) -> bool:
         if self.options.overlap in ("none", "reduce"):
-            return self.options.overlap == "reduce"
+            return self.options.overlap == "reduce" and Trait.SHARED_PARAMETERS not in self.traits
         # CPUs that share memory do the averaging themselves, so it would only interrupt the pass.
         return not (self.backend.in_shared_memory or self._why_no_overlap())
 
@@ -353,6 +365,8 @@ class Reducer:
                 overlaps, why = False, "another model's come first, and are not yet complete"
             elif not (overlaps or self.options.shards or self.backend.in_shared_memory):
                 why = self._why_no_overlap()  # a sharded model says what else this costs
+        elif self.options.overlap == "reduce" and not overlaps:
+            why = self._why_no_overlap()
         if why and self._reductions:
             self.notices.log(
                 f"the gradients of this {type(self.module).__name__} leave only at the end of "
@@ -364,31 +378,36 @@ class Reducer:
         return overlaps
 
     def _has_its_turn(self) -> bool:
+        return all(other._makes_way_for(self) for other in self._models_ahead())
+
+    def _models_ahead(self) -> list["Reducer"]:
         """Models on one group send all their buckets in the order in which the pass reached them.
 
-        That is the order of their callbacks, so it holds whether or not a rank overlaps.
+        That is the order of their callbacks, so it holds whether or not a rank overlaps. On CPUs
+        so do models on different groups, because sending a bucket may wait for the other ranks.
         """
         ahead = [
             other
             for other in open_models.all_open()
             if other.peers.group is self.peers.group
-            and other._next.is_ahead_of(self._next)
-            and other.plan
-            and other.plan.any_trainable()
+            or other.device.type == self.device.type == "cpu"
+            if other._next.is_ahead_of(self._next) and other.plan and other.plan.any_trainable()
         ]
-        ahead.sort(key=lambda other: other._next.place)
-        return all(other._makes_way_for(self) for other in ahead)
+        return sorted(ahead, key=lambda other: other._next.place)
 
     def _makes_way_for(self, other: "Reducer") -> bool:
         """Sends its last bucket early, if it can and will then need no other transfer."""
         assert self.plan is not None
         is_in_order = other.backend.native_device is self.backend.native_device
+        # Sharded, it may gather a gradient at the end, which a rank that waits would do earlier.
+        may_differ = self.options.shards and Trait.UNUSED_PARAMETERS in self.traits
         return (
             (is_in_order or self.device.type == "cpu")
+            and not may_differ
             and self._next.thread == threading.get_ident()
             and self.plan.engine.in_backward
             and not self._structure.changed()
-            and self.plan.engine.try_send_all()
+            and self.plan.engine.try_send_all(self.backend.stream())
         )
 
     def _begin_reduction(self, plan: Plan, overlaps: bool) -> None:

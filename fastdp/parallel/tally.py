@@ -36,6 +36,7 @@ class Tally:
         self.steps_apart = 0  # under averaging, since the last average
         self.without_kernel: set[str] = set()  # the classes of such optimizers
         self.engine: dict[str, Any] = {}  # the model's stats(), as of its latest plan
+        self.uncounted_bytes = 0  # what other GPUs can open is not from torch's allocator
         self.limits: list[str] = []  # what rank 0 has logged
         self.device, self._averaging = device, options.averaging
 
@@ -59,7 +60,8 @@ class Tally:
             f"compressed to {engine['compress']}" if engine["compress"] else "not compressed",
         ]
         if self._averaging:
-            parts[2:] = [f"weights averaged every {self._averaging.every} steps"]
+            compressed = parts[3:] if engine["compress"] else []
+            parts[2:] = [*compressed, f"weights averaged every {self._averaging.every} steps"]
         if self.steps_apart:
             parts[-1] += (
                 f", but not after the last {self.steps_apart}, so only state_dict() could give "
@@ -69,9 +71,7 @@ class Tally:
 
 
 def peak_bytes_with(device: torch.device, tallies: list[Tally]) -> int:
-    """Memory that other GPUs can open does not come from torch's allocator."""
-    shared = [t.engine["bucket_bytes"] for t in tallies if t.engine["transport"] == "peer"]
-    return peak_bytes(device) + (max(shared, default=0) if device.type == "cuda" else 0)
+    return peak_bytes(device) + max((tally.uncounted_bytes for tally in tallies), default=0)
 
 
 def limits() -> list[str]:

@@ -118,8 +118,8 @@ def test_caffes_files_and_another_net():
         (["--ranks", 2, "--snapshot", "absent"], "Cannot read absent"),
         (["--ranks", 2, "--weights", "absent"], "Cannot read absent"),
         (["--snapshot", "a", "--weights", "b"], "not both"),
-        (["--ranks", 2, "--compress", "int8"], "compress is 'int8'. Pass one of"),
-        (["--ranks", 2, "--average-every", 2, "--compress", "bf16"], "nothing to compress"),
+        (["--ranks", 2, "--compress", "int2"], "compress is 'int2'. Pass one of"),
+        (["--ranks", 2, "--average-every", 2, "--compress", "bf16"], "cast to bf16"),
         (["--net", nets.__file__], "defines no function net"),
     ],
 )

@@ -24,7 +24,7 @@ WAYS = {
     "replace": "write('out/tmp'); os.replace('out/tmp', 'out/real'); is_new('out/real')",
     "copy": "write('tmp'); shutil.copy('tmp', 'out/real'); is_new('out/real')",
     "rotate": "os.rename('out/real', 'out/old'); write('out/real', 'x'); is_new('out/real')",
-    "remove and link": "write('a'); os.remove('out/real'); os.link('a', 'out/real'); is_new('latest')",
+    "relink": "write('a'); os.remove('out/real'); os.link('a', 'out/real'); is_new('latest')",
     "a second name": "os.link('out/real', 'other'); write('other')",
     "move a link": "write('a'); os.unlink('latest'); os.symlink('a', 'latest')",
     "start afresh": "shutil.rmtree('out'); os.mkdir('out'); write('out/real'); is_new('out/real')",

@@ -152,6 +152,26 @@ def join_waits_no_more_than_ddp(job):
     assert ours == 0 <= theirs, (ours, theirs)
 
 
+def join_survives_a_rank_that_evaluated_alone(job):
+    def script(wrap, group):
+        net = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)).cuda()
+        model, optimizer = wrap(net, process_group=group), torch.optim.SGD(net.parameters(), 0.1)
+        inputs = torch.randn(5, 8).cuda() + job.rank
+        for _ in range(2):
+            with model.join():
+                for _ in range(2 + job.rank):
+                    optimizer.zero_grad()
+                    model.train()(inputs).pow(3).mean().backward()
+                    optimizer.step()
+            if job.rank == 0:  # which DDP allows only on the plain model
+                with torch.no_grad():
+                    (net if type(model) is DistributedDataParallel else model).eval()(inputs)
+        return weights(net)
+
+    expected, actual = both_ways(script)
+    assert_close(actual, expected)
+
+
 def a_model_may_be_collected_during_a_capture(job):
     model, optimizer = job.start()
     job.train(model, optimizer, 1)
@@ -168,6 +188,7 @@ SCRIPTS = [
     a_collective_after_step_waits_for_the_gathers,
     buffers_and_channels_last_cost_what_they_cost_ddp,
     join_waits_no_more_than_ddp,
+    join_survives_a_rank_that_evaluated_alone,
     a_model_may_be_collected_during_a_capture,
 ]
 

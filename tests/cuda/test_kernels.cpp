@@ -198,6 +198,45 @@ void check_update(Bench& bench, rules::FormulaId formula, DType dtype, bool mast
   });
 }
 
+// Two terms are encoded, and then both summed and decoded.
+void check_codec(Bench& bench, DType dtype, int bits, const std::vector<int64_t>& counts) {
+  bench.expect_same(text("codec of dtype ", int(dtype), " in ", bits, " bits"), [&](Image& image) {
+    const uint64_t* key = image.values<uint64_t>({77});
+    CodecBatch encodes{CodecForm::kEncode, dtype, bits, key}, sums = encodes, decodes = encodes;
+    sums.form = CodecForm::kSum;
+    decodes.form = CodecForm::kDecode;
+    for (const int64_t count : counts) {
+      const int skew = sums.tasks.size() % 3 == 1;
+      const int64_t padded = round_up(count, kBlockCount), part = encoded_bytes(padded, bits);
+      char* const codes = image.values(std::vector<char>(3 * part));
+      CodecTask task;
+      task.count = count;
+      task.first_block = sums.tasks.size();
+      task.first_term = {codes, reinterpret_cast<uint16_t*>(codes + padded / 8 * bits)};
+      task.stride = round_up(count, 8) * size_of(dtype);
+      for (const int term : {0, 1}) {
+        task.terms = 1 + term;
+        task.plain = image.array(dtype, term * round_up(count, 8) + count, skew);
+        task.base = term ? image.array(dtype, count) : nullptr;
+        task.encoded = task.first_term.shifted(term * part);
+        task.seed = term;
+        encodes.tasks.push_back(task);
+      }
+      task.stride = part;
+      task.scale = 1.0f / 3;
+      task.encoded = task.first_term.shifted(2 * part);
+      task.base = task.plain = nullptr;
+      sums.tasks.push_back(task);
+      task.plain = image.array(dtype, count, skew);
+      if (sums.tasks.size() % 2) task.base = task.plain, task.keep = image.values<float>({0.7f});
+      decodes.tasks.push_back(task);
+    }
+    return [=](Device& device) {
+      for (const CodecBatch& batch : {encodes, sums, decodes}) device.transcode(batch);
+    };
+  });
+}
+
 // The two add in different orders, so here the bits may differ; but not from run to run.
 void check_squares(Bench& bench, DType dtype, const std::vector<int64_t>& counts) {
   const auto prepare = [&](Image& image) {
@@ -390,6 +429,7 @@ void test_kernels() {
     check_sum(bench, dtype, bench.counts, 8);
     check_pack(bench, dtype, Compression::kNone, Compression::kNone);
     check_squares(bench, dtype, bench.counts);
+    for (const int bits : {8, 4}) check_codec(bench, dtype, bits, bench.counts);
     if (dtype != DType::kFloat32) check_rounding(bench, dtype);
     for (int id = 0; id < rules::kFormulas; ++id) {
       check_update(bench, rules::FormulaId{id}, dtype, false, bench.counts, 9);
@@ -403,6 +443,7 @@ void test_kernels() {
   }
   check_sum(bench, DType::kFloat32, many_counts(), 1);
   check_squares(bench, DType::kFloat32, many_counts());
+  check_codec(bench, DType::kFloat32, 4, many_counts());
   check_update(bench, rules::FormulaId::kAdam, DType::kFloat32, false, many_counts(), 1);
   check_bytes(bench, many_counts());
   check_bytes(bench, bench.counts);
@@ -419,6 +460,7 @@ void test_kernels() {
   check_sum(wide, DType::kBFloat16, wide.counts, 8);
   check_squares(wide, DType::kFloat32, wide.counts);
   check_update(wide, rules::FormulaId::kAdam, DType::kBFloat16, true, wide.counts, 3);
+  check_codec(wide, DType::kFloat32, 8, wide.counts);
   check_bytes(wide, wide.counts);
 #endif
 }

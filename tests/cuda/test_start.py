@@ -25,6 +25,17 @@ def starts_with_a_full_cache(job):
     assert torch.cuda.mem_get_info()[0] == 0
     job.train(*job.start(model=net), 1)  # which fails after a fall-back
 
+    # This copies its shard in the first step, to encode the change.
+    net = torch.nn.Linear(1024, 1024).cuda()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    model = job.wrap(net, optimizer, compress="int8", overlap="forward")
+    model(job.randn(2, 1024)).sum().backward()
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] >> 21 << 21, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.mem_get_info()[0] < net.weight.nbytes // 2
+    optimizer.step()
+    model.close()
+
 
 @needs_simulation
 @sharded

@@ -196,6 +196,7 @@ class Scenario {
     }
     if (uses(rank_, index)) {
       device_->upload(p.gradient.at(0), local.data(), p.gradient.bytes);
+      device_->lead(kStream);  // as if that stream had made it
       engine_.mark_ready(index, Gradient::kDense, p.gradient.at(0), kStream);
     } else if (rounds_ % 2) {  // otherwise it holds up its bucket until the end
       engine_.mark_ready(index, Gradient::kNone, nullptr, kStream);

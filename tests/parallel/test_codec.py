@@ -1,7 +1,8 @@
-"""compress="int8" and "int4". The reference is the exact mean, and the most that rounding can add."""
+"""compress="int8" and "int4". The reference is the exact mean, and a bound on the rounding."""
 
 import copy
 import functools
+import itertools
 import logging
 
 import pytest
@@ -242,7 +243,49 @@ def follows_an_optimizer_that_has_no_kernel(job, compress):
     model.close()
 
 
+def orders_two_models_of_which_one_rank_uses_less(job, compress):
+    for groups in ([None, None], [dist.new_group(), dist.new_group()]):
+        options = {"sizes": [70_000] * 4, "compress": compress, "bucket_cap_mb": 0.01}
+        pairs = [start(job, process_group=group, **options) for group in groups]
+        for lacking, which in itertools.product(range(2), repeat=2):
+            by_rank = [
+                [terms(r, job.device, m, options["sizes"]) for r in range(2)] for m in (0, 1)
+            ]
+            by_rank[which][lacking][0] = None
+            for _, optimizer in pairs:
+                optimizer.zero_grad()
+            sum(pairs[m][0](by_rank[m][job.rank]) for m in (0, 1)).backward()
+            for (model, _), inputs in zip(pairs, by_rank, strict=True):
+                assert_rounded_mean(gradients(model)[1], [ours[1] for ours in inputs], compress)
+        for model, _ in pairs:
+            model.close()
+
+
+def averages_the_change_over_a_period(job, compress):
+    """The weights are a thousand times their change, so encoding them would round far more."""
+    if job.setting.shard:
+        return
+    model, optimizer = start(job, compress=compress, averaging=fastdp.Averaging(every=2))
+    for period in range(2):
+        before = weights(model)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model([x / 1024 for x in terms(job.rank, job.device, period)]).backward()
+            optimizer.step()
+        after = weights(model)
+        assert_alike_on_all_ranks(after)
+        by_rank = zip(*(terms(rank, seed=period) for rank in range(job.world_size)), strict=True)
+        for old, new, ours in zip(before.values(), after.values(), by_rank, strict=True):
+            error = ((old - new) * 2048 - torch.stack(ours).mean(0)).abs()
+            bound = 2.2 * step_of(torch.stack(ours).abs().amax(0), compress)
+            assert (error <= 2e-3 + bound * (len(old) > MOST_EXACT)).all()
+            assert (error.max() > 2e-3) == (len(old) > MOST_EXACT)
+    model.close()
+
+
 SCRIPTS = [
+    orders_two_models_of_which_one_rank_uses_less,
+    averages_the_change_over_a_period,
     gives_the_mean_to_within_its_rounding,
     keeps_zeros_and_overflows,
     averages_weights_that_some_ranks_leave_unused,

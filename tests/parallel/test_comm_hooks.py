@@ -134,7 +134,7 @@ def is_refused(job):
         with pytest.raises(fastdp.FastdpError, match=problem):
             model.register_comm_hook(state, hook)
     job.train(model, optimizer, 1)
-    with pytest.raises(fastdp.FastdpError, match="nothing to compress"):
+    with pytest.raises(fastdp.FastdpError, match="cast to bf16"):
         averaged = fastdp.fuse(job.mlp(), averaging=fastdp.Averaging())
         averaged.register_comm_hook(None, default_hooks.bf16_compress_hook)
     with pytest.raises(fastdp.FastdpError, match="rank 0 has compress='fp16' where rank 1"):

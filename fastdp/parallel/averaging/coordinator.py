@@ -17,7 +17,7 @@ from fastdp import messages, torch_compat
 from fastdp.errors import FastdpError, InputError, TrainingError
 from fastdp.parallel import tracing
 from fastdp.parallel.averaging import state as averaged_state
-from fastdp.parallel.averaging.allreduce import Allreduce, Operand
+from fastdp.parallel.averaging.allreduce import Allreduce, Operand, Purpose
 from fastdp.parallel.averaging.saving import MeanForSaving
 from fastdp.parallel.backend import Backend
 from fastdp.parallel.broadcast import overwrite_through
@@ -29,7 +29,7 @@ from fastdp.parallel.update.base import Update, parameters_of, update_of
 from fastdp.parallel.update.fused import FusedUpdate
 from fastdp.parallel.update.masters import MASTER, current_master
 from fastdp.parallel.validation import describe
-from fastdp.tensors import empty_as, fingerprints, is_plain
+from fastdp.tensors import NATIVE_DTYPES, empty_as, fingerprints, is_plain
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,6 +40,8 @@ class _Period:
     optimizer: "weakref.ref[Optimizer]"
     names: set[str] = dataclasses.field(default_factory=set)  # of its parameters
     steps: int = 0
+    # With `compress`, by name: its weights in fp32 before its first step.
+    starts: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
 class AveragingCoordinator(Coordinator):
@@ -57,6 +59,11 @@ class AveragingCoordinator(Coordinator):
         self._exchange_backend.announce(shards=False)
         self._periods: list[_Period] = []
         self._averages = 0
+        if self._allreduce and options.compress and self.settings.state == "average":
+            self.notices.log(
+                f'compress="{options.compress}" applies to the weights, and the optimizer\'s state '
+                'travels exactly. Averaging(state="keep") sends none.'
+            )
 
     def _new_backend(self) -> Backend:
         return Backend(Peers.alone(self.device, self.peers.timeout), self.device, self.options)
@@ -103,7 +110,7 @@ class AveragingCoordinator(Coordinator):
 
     def before_step(self, optimizer: Optimizer) -> None:
         super().before_step(optimizer)
-        if not self._period_of(optimizer):
+        if not (period := self._period_of(optimizer)):
             return
         if "found_inf" in vars(optimizer):
             for name in ("found_inf", "grad_scale"):
@@ -116,6 +123,37 @@ class AveragingCoordinator(Coordinator):
             self._allreduce.check()
         if self._mean:
             self._mean.before_change()
+        if self._allreduce and self.options.compress and not period.steps:
+            self._copy_starts(period)
+
+    def _copy_starts(self, period: _Period) -> None:
+        trained = {name: p for _, name, p in self._shared([period]) if p.requires_grad}
+        masters = self._masters([*trained.values()])
+        period.starts = {
+            name: masters[id(p)] if id(p) in masters else p.data.to(torch.float32, copy=True)
+            for name, p in trained.items()
+            if is_plain(p) and p.dtype in NATIVE_DTYPES and p.numel()
+        }
+
+    def _common_starts(
+        self, due: Sequence[_Period], tensors: dict[str, Tensor]
+    ) -> dict[int, Tensor]:
+        """Collective. By the id of their weight, those that all ranks have alike."""
+        starts = {
+            name: start
+            for period in due
+            for name, start in period.starts.items()
+            if name in tensors and tensors[name].shape == start.shape
+        }
+        ours = dict(zip(starts, fingerprints([*starts.values()], self.device), strict=True))
+        reports = self.peers.all_gather_json(ours)
+        common = [name for name in ours if all(r.get(name) == ours[name] for r in reports)]
+        if len(common) < max(map(len, reports)):
+            self.notices.log(
+                "some weights differed between the ranks when a period of averaging began, so "
+                "they were averaged without compression."
+            )
+        return {id(tensors[name]): starts[name] for name in common}
 
     def _note_step(self, update: Update) -> None:
         if period := self._period_of(update.optimizer):
@@ -137,7 +175,7 @@ class AveragingCoordinator(Coordinator):
     def restart(self) -> None:
         """Begins a new period, after every rank has loaded the same weights."""
         for period in self._periods:
-            period.steps = 0
+            period.steps, period.starts = 0, {}
         self._note_change()
 
     def end_period(self) -> None:
@@ -164,7 +202,7 @@ class AveragingCoordinator(Coordinator):
                 self._allreduce.fail(str(error) or f"averaging was interrupted by {name}")
             raise
         for period in due:
-            period.steps = 0
+            period.steps, period.starts = 0, {}
         self._averages += 1
         self._note_change()
 
@@ -215,7 +253,9 @@ class AveragingCoordinator(Coordinator):
                 arrays += [(array, p, holders) for array, holders in aligned]
 
         purpose = tuple(period.number for period in due)
-        self._average_weights(allreduce, differing, [(a.data, p) for a, p, _ in arrays], purpose)
+        starts = self._common_starts(due, tensors) if self.options.compress else {}
+        state_arrays = [(array.data, p) for array, p, _ in arrays]
+        self._average_weights(allreduce, differing, starts, state_arrays, purpose)
         for array, _, holders in arrays:
             if holders < self.peers.size:
                 array.mul_(self.peers.size / holders)
@@ -246,14 +286,19 @@ class AveragingCoordinator(Coordinator):
         self,
         allreduce: Allreduce,
         tensors: list[Tensor],
+        starts: dict[int, Tensor],
         state: list[Operand],
-        purpose: tuple[int, ...],
+        purpose: Purpose,
     ) -> None:
         real = [t for t in tensors if t.is_floating_point() or t.is_complex()]
         masters = self._masters(real)
         operands = [(masters.get(id(t), t.data), t) for t in real]
         with torch.inference_mode():  # which may also write to buffers that were made in that mode
-            allreduce.average(operands + state, purpose)
+            allreduce.average([(v, t) for v, t in operands if id(t) not in starts] + state, purpose)
+            if self.options.compress:
+                moved = [(value, t) for value, t in operands if id(t) in starts]
+                begun = [starts[id(t)] for _, t in moved]
+                allreduce.average_changes(moved, begun, purpose, self.options.compress)
             for tensor in real:
                 if id(tensor) in masters:
                     tensor.data.copy_(masters[id(tensor)])

@@ -25,7 +25,7 @@ namespace {
 constexpr unsigned kMaxThreads = 256;
 constexpr size_t kStackBytes = 256 << 10;
 
-enum class State { kRunning, kAtBarrier, kFinished };
+enum class State { kRunning, kAtBarrier, kAtShuffle, kFinished };
 
 struct Fiber {
   ucontext_t context;
@@ -93,6 +93,13 @@ void suspend(State state) {
   switch_fibers(fiber, here.scheduler);
 }
 
+void wait_at(State state) {
+  long* edge = &here.barrier[here.barriers % 2];
+  release(edge);
+  suspend(state);
+  acquire(edge);
+}
+
 void fiber_main() {
   arrive(here.scheduler);
   for (;;) {
@@ -128,38 +135,45 @@ void run_block(unsigned block, unsigned blocks, unsigned threads,
   const bool backwards = here.blocks_run++ % 2;
   release(&here.start);
   for (;;) {
-    unsigned waiting = 0, finished = 0;
+    unsigned waiting = 0, shuffling = 0, finished = 0;
     for (unsigned turn = 0; turn < threads; ++turn) {
       threadIdx = {backwards ? threads - 1 - turn : turn, 0, 0};
       Fiber& fiber = here.fibers[threadIdx.x];
       if (fiber.state == State::kRunning) switch_fibers(here.scheduler, fiber);
       waiting += fiber.state == State::kAtBarrier;
+      shuffling += fiber.state == State::kAtShuffle;
       finished += fiber.state == State::kFinished;
     }
     if (finished == threads) break;
-    if (waiting + finished < threads) {
+    if (waiting + shuffling + finished < threads) {
       usleep(50);  // some are spinning for another block or rank
-    } else if (finished > 0) {
+    } else if (waiting > 0 && waiting < threads) {
       std::fputs("only some of a block's threads reached __syncthreads\n", stderr);
       std::_Exit(1);
     } else {
       here.tally = here.votes;
       here.votes = 0;
       ++here.barriers;
-      for (unsigned i = 0; i < threads; ++i) here.fibers[i].state = State::kRunning;
+      for (unsigned i = 0; i < threads; ++i) {
+        State& state = here.fibers[i].state;
+        if (state == State::kAtShuffle && here.fibers[i ^ 1].state == State::kFinished) {
+          std::fputs("a thread shuffled with one that had ended\n", stderr);
+          std::_Exit(1);
+        }
+        if (state != State::kFinished) state = State::kRunning;
+      }
     }
   }
   acquire(&here.end);
 }
 
 unsigned synchronize_block(bool vote) {
-  long* edge = &here.barrier[here.barriers % 2];
   here.votes += vote;
-  release(edge);
-  suspend(State::kAtBarrier);
-  acquire(edge);
+  wait_at(State::kAtBarrier);
   return here.tally;
 }
+
+void synchronize_shuffle() { wait_at(State::kAtShuffle); }
 
 void yield_thread() { suspend(State::kRunning); }
 

@@ -19,13 +19,13 @@
 inline void __syncthreads() { simulation::synchronize_block(false); }
 inline int __syncthreads_or(bool vote) { return simulation::synchronize_block(vote) > 0; }
 inline int __syncthreads_and(bool vote) { return simulation::synchronize_block(!vote) == 0; }
-// Stricter than CUDA's: all of the block's threads must come here.
+// Stricter than CUDA's: all of the block's threads must come here, or end.
 inline int __shfl_xor_sync(unsigned, int value, int distance) {
   __shared__ int values[256];
   values[threadIdx.x] = value;
-  __syncthreads();
+  simulation::synchronize_shuffle();
   value = values[threadIdx.x ^ distance];
-  __syncthreads();
+  simulation::synchronize_shuffle();
   return value;
 }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }

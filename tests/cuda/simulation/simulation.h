@@ -67,6 +67,7 @@ void run_block(unsigned block, unsigned blocks, unsigned threads,
                const std::function<void()>& kernel);
 // From a fiber: waits for the block, and returns how many of its threads voted.
 unsigned synchronize_block(bool vote);
+void synchronize_shuffle();  // among the block's threads that have not ended
 // From a fiber: lets the others run.
 void yield_thread();
 

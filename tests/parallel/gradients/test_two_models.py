@@ -3,17 +3,18 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fastdp.parallel.wrapper import coordinator_of
 from tests.parallel.gradients.test_hooks import Extra
 from tests.twins import compare_each, settings, weights
 
 
-def chain(job):
+def chain(job, unused=True):
     nets = [Extra().to(job.device) for _ in range(2)]
     optimizers = [torch.optim.SGD(net.parameters(), lr=0.05) for net in nets]
     pairs = zip(nets, optimizers, strict=True)
-    return [job.wrap(*pair, find_unused_parameters=True) for pair in pairs], optimizers
+    return [job.wrap(*pair, find_unused_parameters=unused) for pair in pairs], optimizers
 
 
 def step(job, models, optimizers, uses):
@@ -27,7 +28,7 @@ def step(job, models, optimizers, uses):
 
 
 def both_overlap(job):
-    models, optimizers = chain(job)
+    models, optimizers = chain(job, unused=not (job.fused and job.setting.shard))
     sent = {}
     for model in models if job.fused else ():
         engine = coordinator_of(model).plan.engine
@@ -57,6 +58,20 @@ def one_rank_lacks_a_gradient(job):
     return {"weights": [weights(model) for model in models]}
 
 
+def the_first_is_checkpointed_whole(job):
+    """Its pass is nested, and so ends while one rank still holds buckets of the second's."""
+    models, optimizers = chain(job)
+    first, second = models if job.fused else (model.module for model in models)
+
+    def checkpointed(hidden, use):
+        return checkpoint(first, hidden.requires_grad_(), use, use_reentrant=True)
+
+    for lacking in (0, 1, None):
+        uses = ["last", "never" if job.rank == lacking else "last"]
+        (step if job.fused else by_hand)(job, [checkpointed, second], optimizers, uses)
+    return {"weights": [weights(model) for model in models]}
+
+
 def by_hand(job, nets, optimizers, uses):
     def average(optimizer, *_):
         for p in optimizer.param_groups[0]["params"]:
@@ -72,7 +87,7 @@ def by_hand(job, nets, optimizers, uses):
 def two_wrappers_with_views_share_a_layer(job):
     if job.setting.shard:  # which refuses it
         return {"weights": {}}
-    job.options = job.options | {"gradient_as_bucket_view": True}
+    job.options = job.options | {"gradient_as_bucket_view": True, "overlap": "reduce"}
     shared = job.mlp()
     optimizer = torch.optim.SGD(shared.parameters(), lr=0.05)
     first = job.wrap(nn.Sequential(shared), None)
@@ -84,7 +99,12 @@ def two_wrappers_with_views_share_a_layer(job):
     return {"weights": weights(shared)}
 
 
-SCRIPTS = [both_overlap, one_rank_lacks_a_gradient, two_wrappers_with_views_share_a_layer]
+SCRIPTS = [
+    both_overlap,
+    one_rank_lacks_a_gradient,
+    the_first_is_checkpointed_whole,
+    two_wrappers_with_views_share_a_layer,
+]
 
 
 @settings()
