@@ -60,7 +60,8 @@ def run(
     words = script.checked(words, is_module)
     options = engine.options_of(flags)
     # These describe the cluster, and not a way to train.
-    common = {name: options.pop(name) for name in ("transport", "timeout") if name in options}
+    of_the_cluster = ["transport", "timeout"]
+    common = {name: options.pop(name) for name in of_the_cluster if name in options}
     given = filter(None, [options, *map(_parsed, tries)])
     candidates = {_name_of(each): each for each in given}
     _check(steps, [common, *candidates.values()])

@@ -140,6 +140,7 @@ void check_drift(Way way, const Group& group) {
   for (int step = 0; step < 3; ++step) {
     const float ours = 2 * group.rank;
     device->upload(trainee.gradients[0].at(0), &ours, sizeof ours);
+    device->lead(0);
     trainee.backward(0);
     trainee.step(0, step == 0 ? 1 + group.rank : 1);
   }

@@ -6,7 +6,7 @@ torch's loop is then given only the rest, which is usually none.
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -242,9 +242,12 @@ class FusedUpdate(Update):
         """As the kernel needs it. A rule without one only asks whether its state has begun."""
         has_begun = any(entry.get(key) is not None for key in keys)
         step = entry.get("step", 0) if self.rule.saves_step else has_begun
-        is_tensor = type(step) is Tensor and step.numel()
-        if is_tensor and (step.device, step.dtype) == (device, torch.float32):
-            return cast(Tensor, step)
+        if (
+            type(step) is Tensor
+            and step.numel()
+            and (step.device, step.dtype) == (device, torch.float32)
+        ):
+            return step
         with torch.inference_mode(False):
             return torch.full((), float(step), dtype=torch.float32, device=device)
 
