@@ -60,16 +60,18 @@ class NextReduction:
         self.is_due = False
         # Only some ranks have made the latest step, so there is nothing to compare.
         self.follows_uneven_steps = False
+        # The forward pass ran inside a backward pass, as reentrant checkpointing has it.
+        self.is_nested = False
         # Of its callback among those of all models, and the thread that queued it.
         self.place = self.thread = 0
         # The queued end-of-backward callback. It dies with a pass that raises.
         self._queued: Callable[[], object] = _nothing
         # The callbacks of other models, which are to run after that one.
         self.deferred: list[Callable[[], object]] = []
-        self._is_deferred = False
 
     def note_forward(self, outputs: Sequence[Tensor], synchronises: bool, had_unused: bool) -> None:
         self.is_put_off = not synchronises
+        self.is_nested |= torch_compat.in_backward() and not self.is_queued
         if synchronises:
             self.is_expected, self.outputs = True, list(map(weakref.ref, outputs))
         # A Python function, such as reentrant checkpointing, may reach parameters by a backward
@@ -82,14 +84,9 @@ class NextReduction:
     def is_queued(self) -> bool:
         return self._queued() is not None
 
-    @property
-    def is_deferred(self) -> bool:
-        return self._is_deferred and self.is_queued and torch_compat.in_backward()
-
     def defer_behind(self, other: "NextReduction") -> None:
         """From inside the callback, which then stays queued until `other` has had its own."""
         other.deferred.append(cast(Callable[[], object], self._queued()))
-        self._is_deferred = True
 
     def is_ahead_of(self, other: "NextReduction") -> bool:
         return self.is_queued and self.place < other.place
@@ -114,5 +111,5 @@ class NextReduction:
     def unqueue(self) -> bool:
         """Returns whether the reduction was due."""
         was_due, self._queued, self.is_due = self.is_due, _nothing, False
-        self.deferred, self._is_deferred = [], False
+        self.deferred = []
         return was_due

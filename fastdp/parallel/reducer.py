@@ -224,7 +224,7 @@ class Reducer:
         if self.observer:
             self.observer.before_forward()
         self._tell_other_models()
-        if (plan := self.plan) and not self._next.is_deferred:
+        if plan := self.plan:
             self._require_idle(plan)
             self._next.unqueue()
             if synchronises and self._must_replan(plan, is_in_forward=True):
@@ -300,10 +300,9 @@ class Reducer:
         return False
 
     def _end_backward(self) -> None:
-        # Only a nested pass, as under reentrant checkpointing, ends before a model that is ahead.
-        # If the ranks' graphs differ, so does the number of buckets that this model has sent.
-        ahead = self._models_ahead() if Trait.UNUSED_PARAMETERS in self.traits else []
-        if ahead and ahead[-1]._next.thread == self._next.thread:
+        # A nested pass ends before the models that are ahead, of whose buckets the ranks may have
+        # sent different numbers.
+        if self._next.is_nested and (ahead := self._models_ahead()):
             self._next.defer_behind(ahead[-1]._next)
             return
         deferred = self._next.deferred
@@ -378,7 +377,8 @@ class Reducer:
         return overlaps
 
     def _has_its_turn(self) -> bool:
-        return all(other._makes_way_for(self) for other in self._models_ahead())
+        is_nested = self._next.is_nested  # and so it may get more gradients before it ends
+        return all(not is_nested and other._makes_way_for(self) for other in self._models_ahead())
 
     def _models_ahead(self) -> list["Reducer"]:
         """Models on one group send all their buckets in the order in which the pass reached them.

@@ -10,11 +10,11 @@ from tests.parallel.gradients.test_hooks import Extra
 from tests.twins import compare_each, settings, weights
 
 
-def chain(job, unused=True):
+def chain(job):
     nets = [Extra().to(job.device) for _ in range(2)]
     optimizers = [torch.optim.SGD(net.parameters(), lr=0.05) for net in nets]
     pairs = zip(nets, optimizers, strict=True)
-    return [job.wrap(*pair, find_unused_parameters=unused) for pair in pairs], optimizers
+    return [job.wrap(*pair, find_unused_parameters=True) for pair in pairs], optimizers
 
 
 def step(job, models, optimizers, uses):
@@ -28,7 +28,7 @@ def step(job, models, optimizers, uses):
 
 
 def both_overlap(job):
-    models, optimizers = chain(job, unused=not (job.fused and job.setting.shard))
+    models, optimizers = chain(job)
     sent = {}
     for model in models if job.fused else ():
         engine = coordinator_of(model).plan.engine
@@ -59,12 +59,14 @@ def one_rank_lacks_a_gradient(job):
 
 
 def the_first_is_checkpointed_whole(job):
-    """Its pass is nested, and so ends while one rank still holds buckets of the second's."""
+    """Its passes are nested, and so end while one rank still holds buckets of the second's."""
     models, optimizers = chain(job)
     first, second = models if job.fused else (model.module for model in models)
 
     def checkpointed(hidden, use):
-        return checkpoint(first, hidden.requires_grad_(), use, use_reentrant=True)
+        for _ in range(2):
+            hidden = checkpoint(first, hidden.requires_grad_(), use, use_reentrant=True)
+        return hidden
 
     for lacking in (0, 1, None):
         uses = ["last", "never" if job.rank == lacking else "last"]

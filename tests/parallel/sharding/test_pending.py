@@ -42,7 +42,14 @@ class LateGathers:
             self.deliveries.append(int)
             getattr(self.inner, name)(*args)
 
-        started = name in ("all_reduce", "reduce_scatter", "broadcast")
+        started = name in (
+            "all_reduce",
+            "reduce_scatter",
+            "all_to_all",
+            "broadcast",
+            "maximum",
+            "total",
+        )
         return start if started else getattr(self.inner, name)
 
     def all_gather(self, data):
