@@ -153,7 +153,7 @@ WRAPPERS = {"DDP": DistributedDataParallel, "fastdp": fastdp.fuse}
 
 def bytes_outside_torch():
     free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved() if SIMULATED else 0
+    return total - free - torch.cuda.memory_reserved()
 
 
 def counters():
@@ -178,8 +178,9 @@ def costs_of(loop, wrapper, rank):
     before = counters()
     losses = [step(WARM_UP + number) for number in range(STEPS)]
     costs = {what: (count - before[what]) / STEPS for what, count in counters().items()}
-    peak = torch.cuda.max_memory_allocated() - inside + bytes_outside_torch() - outside
-    return {"peak bytes": peak, **costs}, float(losses[-1])
+    if SIMULATED:
+        costs["bytes outside torch"] = bytes_outside_torch() - outside
+    return {"peak bytes": torch.cuda.max_memory_allocated() - inside, **costs}, float(losses[-1])
 
 
 def measure(rank, ranks, names):

@@ -129,6 +129,8 @@ class Device {
   virtual void sum(DType dtype, const std::vector<SumTask>& tasks) = 0;
   // The same as part of the work of `stream`, and in no order with ours.
   virtual void sum_on(Stream, DType dtype, const std::vector<SumTask>& tasks) { sum(dtype, tasks); }
+  // Allocates what sum_squares needs, which its first call would otherwise wait for.
+  virtual void prepare_for_squares() {}
   virtual void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) = 0;
   virtual void checksum(const std::vector<ChecksumTask>& tasks) = 0;
   virtual void count(const std::vector<CountTask>& tasks) {

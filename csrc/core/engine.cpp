@@ -34,6 +34,7 @@ Engine::Engine(std::shared_ptr<const Plan> plan, std::shared_ptr<Device> device,
     throw InputError("several ranks, or sharded parameters, need a transport");
   }
   if (plan_->has_shards() && !pending_) throw InputError("sharded parameters need pending factors");
+  if (plan_->has_shards()) device_->prepare_for_squares();
   for (const Bucket& bucket : plan_->buckets) {
     events_.push_back(device_->make_event());
     bucketed_.insert(bucketed_.end(), bucket.parameters.begin(), bucket.parameters.end());

@@ -62,7 +62,6 @@ CudaDevice::CudaDevice(int gpu, const Group& group) : group_(group) {
   const Buffer status = stream_->allocate_mapped(sizeof(Status));
   watchdog_ = std::make_shared<Watchdog>(gpu, status, group.rank, group.timeout);
   halted_ = stream_->allocate(sizeof(uint32_t));
-  scratch_ = stream_->allocate(kSquaresScratch * sizeof(double));
   queue_ = {stream_->get(),
             {halted_.as<uint32_t>(), status.as<Status>()},
             std::min(kMaxThreads, attribute(cudaDevAttrMaxThreadsPerBlock, gpu))};
@@ -170,7 +169,12 @@ void CudaDevice::sum_on(Stream stream, DType dtype, const std::vector<SumTask>& 
   launch_sum({uncaptured(stream), queue_.flags, queue_.threads}, dtype, tasks);
 }
 
+void CudaDevice::prepare_for_squares() {
+  if (scratch_.bytes == 0) scratch_ = allocate(kSquaresScratch * sizeof(double));
+}
+
 void CudaDevice::sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) {
+  prepare_for_squares();
   const OnGpu on(gpu());
   const std::lock_guard lock(ordering_);  // its two kernels share the scratch memory
   launch_sum_squares(queue_, dtype, tasks, scratch_.as<double>());

@@ -34,6 +34,7 @@ class CudaDevice final : public Device {
   void download(void* host, const void* from, int64_t bytes) override;
   void sum(DType dtype, const std::vector<SumTask>& tasks) override;
   void sum_on(Stream stream, DType dtype, const std::vector<SumTask>& tasks) override;
+  void prepare_for_squares() override;
   void sum_squares(DType dtype, const std::vector<SquaresTask>& tasks) override;
   void checksum(const std::vector<ChecksumTask>& tasks) override;
   void count(const std::vector<CountTask>& tasks) override;

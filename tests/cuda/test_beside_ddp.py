@@ -27,11 +27,20 @@ def test_a_loop_costs_no_more_than_under_ddp(tables, loop, cost):
         assert table[loop]["fastdp"][cost] <= table[loop]["DDP"][cost], (rank, table[loop])
 
 
+@needs_simulation
+@pytest.mark.cuda_core
+@pytest.mark.xdist_group("loops")
+@pytest.mark.parametrize("loop", loops.USUAL)
+def test_only_the_ranks_reports_are_outside_torchs_allocator(tables, loop):
+    assert all(table[loop]["fastdp"]["bytes outside torch"] < 32 << 10 for table in tables)
+
+
 def subgraphs(wrap, **options):
     graphs = []
     net = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3))).cuda()
     compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)
-    wrap(compiled, bucket_cap_mb=1, **options)(torch.ones(2, 512).cuda()).sum().backward()
+    model = wrap(compiled, bucket_cap_mb=1, **options)
+    model(torch.ones(2, 512).cuda()).sum().backward()
     torch.compiler.reset()
     return len(graphs)
 
