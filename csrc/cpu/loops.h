@@ -15,6 +15,7 @@ struct Loops {
   static constexpr int kLanes = Isa::kLanes;
   // With narrow vectors the instructions set the pace, so two share the hints and branches.
   static constexpr int kRunVectors = kLanes < 16 ? 2 : 1;
+  static constexpr int64_t kTile = 256;  // elements
 
   // Calls body(index, vectors, lanes in use), where `vectors` is a constant. The tail runs the same
   // code as the rest, on padded vectors.
@@ -171,6 +172,55 @@ struct Loops {
     return i;
   }
 
+  // Whether all these masters lie less than half a step from their bf16 weights, and so round to
+  // them.
+  static FASTDP_INLINE bool are_near(const char* weights, const char* masters, int64_t start,
+                                     int64_t end) {
+    using Words = typename Isa::Words;
+    constexpr uint32_t kNearest = 0x7fff;
+    Words farthest{};
+    for (int64_t i = start; i < end; i += kLanes) {
+      const Words distance = Access<Isa, float>::load_bits(masters, i, kLanes) -
+                             (Words)Access<Isa, BFloat16>::load(weights, i, kLanes).v + kNearest;
+      farthest = distance > farthest ? distance : farthest;
+    }
+    return Isa::largest((Words)(farthest > 2 * kNearest) & 1) == 0;
+  }
+
+  // With masters too the instructions set the pace. So a tile is checked at once, and rounded after
+  // it has been updated. Returns where it has stopped: at the tail, or at a tile
+  // in which a weight may have been written.
+  template <class Formula>
+  static FASTDP_INLINE int64_t update_masters(const UpdateTask& task, float factor, int64_t start) {
+    using Weights = Access<Isa, BFloat16>;
+    using Floats = Access<Isa, float>;
+    char* const master = reinterpret_cast<char*>(task.master);
+    for (; start + kTile <= task.count && are_near(task.weight, master, start, start + kTile);
+         start += kTile) {
+      for (int64_t i = start; i < start + kTile; i += kLanes) {
+        Weights::fetch_ahead(task.gradient, i);
+        Weights::fetch_ahead(task.weight, i);
+        Floats::fetch_ahead(master, i);
+        Vector h[kMaxStates];
+        for (int k = 0; k < Formula::kStates; ++k) {
+          Floats::fetch_ahead(task.state[k], i);
+          h[k] = Floats::load(task.state[k], i, kLanes);
+        }
+        const Vector gradient = Weights::load(task.gradient, i, kLanes) * factor;
+        const Vector w =
+            rules::updated<Formula>(task.scalars, Floats::load(master, i, kLanes), gradient, h);
+        Floats::store(master, i, kLanes, w);
+        for (int k = 0; k < Formula::kStates; ++k) Floats::store(task.state[k], i, kLanes, h[k]);
+      }
+      for (int64_t i = start; i < start + kTile; i += kLanes) {
+        const auto bits = Weights::narrow(Floats::load(master, i, kLanes));
+        Weights::store_bits(task.weight, i, kLanes, bits);
+        if (task.copy) Weights::store_bits(task.copy, i, kLanes, bits);
+      }
+    }
+    return start;
+  }
+
   // Scales the gradient, decays, applies the rule, and writes the weight and its copy.
   template <class Formula, class Weight, class State>
   static void update(UpdateTask task) {
@@ -181,9 +231,7 @@ struct Loops {
     if (is_skipped(task)) return;
     task.scalars = scalars_of(task);
     const float factor = task.pending ? *task.pending : 1.0f;
-    int64_t done = 0;
-    if constexpr (std::is_same_v<State, BFloat16>) done = update_interleaved<Formula>(task, factor);
-    for_each_run(done, task.count, [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
+    const auto update_run = [&](int64_t i, auto vectors, int n) FASTDP_INLINE_LAMBDA {
       Weights::fetch_ahead(task.weight, i);
       if constexpr (kMaster) States::fetch_ahead(master, i);
       for (int k = 0; k < Formula::kStates; ++k) States::fetch_ahead(task.state[k], i);
@@ -215,7 +263,18 @@ struct Loops {
       Weights::fetch_ahead(task.copy, i);
       for (int v = 0; v < kVectors; ++v)
         Weights::store_bits(task.copy, i + v * kLanes, n, results[v]);
-    });
+    };
+    int64_t done = 0;
+    if constexpr (std::is_same_v<State, BFloat16>) done = update_interleaved<Formula>(task, factor);
+    while (done < task.count) {
+      int64_t end = task.count;
+      if constexpr (kMaster && std::is_same_v<Weight, BFloat16>) {
+        done = update_masters<Formula>(task, factor, done);
+        if (done + kTile < end) end = done + kTile;
+      }
+      for_each_run(done, end, update_run);
+      done = end;
+    }
     if (!task.stores_gradient) return;
     char* const gradient = const_cast<char*>(task.gradient);
     sum<Weight, Weight, 1>({{gradient, 0, 1, factor}, gradient, nullptr, task.count});

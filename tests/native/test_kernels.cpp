@@ -122,6 +122,33 @@ void check_runs_of_bfloat16(const cpu::Kernels& kernels) {
   }
 }
 
+// With masters, whole tiles have one too. Here some masters lie at or just past a tie, as after a
+// write to the weight.
+void check_tiles_of_masters(const cpu::Kernels& kernels) {
+  constexpr int64_t kCount = 1 << 16;
+  const Hyper hyper{Rule::kSgd, 0.001};
+  const auto updated = [&](int64_t at_once) {
+    std::mt19937 random(0);
+    Bytes weights = random_array(random, DType::kBFloat16, kCount), copy = weights;
+    const Bytes gradients = random_array(random, DType::kBFloat16, kCount);
+    std::vector<uint32_t> masters(kCount);
+    for (int64_t i = 0; i < kCount; ++i) {
+      const int32_t distance = random() % 500 ? random() % 0x8000 : 0x8000 + random() % 2;
+      std::memcpy(&masters[i], &weights[2 * i], 2);
+      masters[i] = (masters[i] << 16) + (random() % 2 ? distance : -distance);
+    }
+    UpdateTask task{gradients.data(), weights.data(),  reinterpret_cast<float*>(masters.data()), {},
+                    kCount,           hyper.scalars(1)};
+    task.copy = copy.data();
+    for (int64_t start = 0; start < kCount; start += at_once) {
+      kernels.update(hyper.formula(), DType::kBFloat16, true,
+                     slice_of(task, DType::kBFloat16, start, at_once));
+    }
+    return std::tuple{weights, copy, masters};
+  };
+  CHECK(updated(kCount) == updated(1), kernels.name, " updates a tile of masters differently");
+}
+
 // Arrangements that any linear checksum confuses, and every change of one bit.
 void check_checksums_differ(const cpu::Kernels& kernels) {
   constexpr int kSide = 6;
@@ -166,6 +193,7 @@ int main() {
     }
     CHECK(test::scaled_halves(*kernels) == test::scaled_halves(cpu::kPortable), kernels->name);
     test::check_runs_of_bfloat16(*kernels);
+    test::check_tiles_of_masters(*kernels);
     test::check_checksums_differ(*kernels);
     std::printf("%s: ok\n", kernels->name);
   }
