@@ -71,6 +71,8 @@ def comes_and_goes(job):
     dist.all_reduce(job.randn(1))  # and the streams that torch's group uses
     net = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)).cuda()
     before = held()
+    # The simulation starts one for the default stream, on which "nccl" packs its buckets.
+    before["threads"] += job.setting.transport == "nccl"
     for closes in (True, False):
         model, optimizer = job.start(model=net)
         job.train(model, optimizer, 2)
