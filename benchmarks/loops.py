@@ -128,7 +128,7 @@ def reduce_overhead(wrap, group):
     net, inputs = nn.Sequential(*layers).cuda(), torch.randn(8, 512).cuda()
     optimizer = torch.optim.AdamW(net.parameters(), fused=True)
     how = {"backend": "aot_eager"} if SIMULATED else {"mode": "reduce-overhead"}
-    model = torch.compile(wrap(net), **how)
+    model = wrap(torch.compile(net, **how))
 
     def step(_):
         torch.compiler.cudagraph_mark_step_begin()
@@ -156,6 +156,11 @@ def bytes_outside_torch():
     return total - free - torch.cuda.memory_reserved()
 
 
+def requested_bytes(which):
+    """Unlike the allocated bytes, these do not depend on which blocks were in torch's cache."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
+
+
 def counters():
     if SIMULATED:
         return {"NCCL launches": nccl_launches(), "host waits": blocking_calls()}
@@ -167,10 +172,11 @@ def costs_of(loop, wrapper, rank):
     """The peak is that of the whole run, and the rest are for one steady step."""
     group = dist.new_group(backend="nccl")  # an old one would free DDP's buckets at its next call
     torch.compiler.reset()
+    torch.cuda.synchronize()  # so that the last model's buckets can be freed at once
     gc.collect()
     torch.manual_seed(rank)
     torch.cuda.reset_peak_memory_stats()
-    inside, outside = torch.cuda.memory_allocated(), bytes_outside_torch()
+    inside, outside = requested_bytes("current"), bytes_outside_torch()
     step = loop(lambda net: wrapper(net, process_group=group, bucket_cap_mb=BUCKET_MB), group)
     for number in range(WARM_UP):
         step(number)
@@ -180,7 +186,7 @@ def costs_of(loop, wrapper, rank):
     costs = {what: (count - before[what]) / STEPS for what, count in counters().items()}
     if SIMULATED:
         costs["bytes outside torch"] = bytes_outside_torch() - outside
-    return {"peak bytes": torch.cuda.max_memory_allocated() - inside, **costs}, float(losses[-1])
+    return {"peak bytes": requested_bytes("peak") - inside, **costs}, float(losses[-1])
 
 
 def measure(rank, ranks, names):

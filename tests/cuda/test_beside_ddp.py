@@ -11,6 +11,9 @@ from tests.cuda.simulation import needs_simulation
 from tests.cuda.toolkit import needs_gpu
 from tests.ranks import run
 
+# Unlike DDP, fastdp aligns the tensors in its buckets.
+PADDING_BYTES = 2048
+
 
 @pytest.fixture(scope="module")
 def tables():
@@ -23,8 +26,12 @@ def tables():
 @pytest.mark.parametrize("cost", ["peak bytes", "NCCL launches", "host waits"])
 @pytest.mark.parametrize("loop", loops.USUAL)
 def test_a_loop_costs_no_more_than_under_ddp(tables, loop, cost):
+    padding = PADDING_BYTES if cost == "peak bytes" else 0
     for rank, table in enumerate(tables):
-        assert table[loop]["fastdp"][cost] <= table[loop]["DDP"][cost], (rank, table[loop])
+        assert table[loop]["fastdp"][cost] <= table[loop]["DDP"][cost] + padding, (
+            rank,
+            table[loop],
+        )
 
 
 @needs_simulation
