@@ -67,8 +67,13 @@ __device__ void update_run(const UpdateTask& task, const Scalars& scalars, float
   if (task.copy) weights.store(task.copy, i);
 }
 
+// AMSGrad with masters holds the most arrays, and needs more registers not to spill.
 template <class Formula, class Weight, class State>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
+constexpr int kUpdateBlocks =
+    kResidentBlocks - (Formula::kStates == kMaxStates && !std::is_same_v<Weight, State>);
+
+template <class Formula, class Weight, class State>
+__global__ void __launch_bounds__(kMaxThreads, kUpdateBlocks<Formula, Weight, State>)
     update_kernel(const __grid_constant__ UpdateArguments arguments) {
   if (*arguments.flags.halted) return;
   const int index = arguments.table.task_of(blockIdx.x);

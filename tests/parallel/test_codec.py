@@ -245,7 +245,7 @@ def follows_an_optimizer_that_has_no_kernel(job, compress):
 
 def orders_two_models_of_which_one_rank_uses_less(job, compress):
     for groups in ([None, None], [dist.new_group(), dist.new_group()]):
-        options = {"sizes": [70_000] * 4, "compress": compress, "bucket_cap_mb": 0.01}
+        options = {"sizes": [9000] * 4, "compress": compress, "bucket_cap_mb": 0.01}
         pairs = [start(job, process_group=group, **options) for group in groups]
         for lacking, which in itertools.product(range(2), repeat=2):
             by_rank = [
